@@ -1,0 +1,78 @@
+"""Procgen, through EnvPool's build of OpenAI's games."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from gymnasium import spaces
+from pydantic import NonNegativeInt, model_validator
+
+from envs.procgen_games import GAMES, Mode
+from procgen_kit.api import EnvPoolEnvs, Options, VectorEnv, register_vector_env
+
+if TYPE_CHECKING:
+    GameName = str
+else:
+    GameName = Literal[tuple(GAMES)]
+
+_LEVELS = 2**31 - 1
+
+
+class ProcgenOptions(Options):
+    env_name: GameName = "coinrun"
+    """The game."""
+    distribution_mode: Mode = "easy"
+    """Each game has `easy` and `hard`, and some have others."""
+    num_levels: NonNegativeInt = 0
+    """How many levels to draw from. 0 means all."""
+    start_level: NonNegativeInt = 0
+    """The lowest level to draw."""
+    center_agent: bool = True
+    """Keep the agent in the middle of the frame, in the games that scroll."""
+    paint_vel_info: bool = False
+    """Paint the agent's velocity in the top left corner, in the games that support it."""
+    use_generated_assets: bool = False
+    """Draw random shapes instead of the designed sprites."""
+    use_sequential_levels: bool = False
+    """Go on to another level after a win, within the same episode."""
+    use_backgrounds: bool = True
+    """If false, the background is black."""
+    restrict_themes: bool = False
+    """Use one theme for the sprites of every level."""
+    use_monochrome_assets: bool = False
+    """Draw rectangles of one colour instead of sprites."""
+
+    @model_validator(mode="after")
+    def _is_playable(self) -> "ProcgenOptions":
+        modes = ("easy", "hard", *GAMES[self.env_name].other_modes)
+        if self.distribution_mode not in modes:
+            raise ValueError(
+                f"{self.env_name} has no distribution_mode '{self.distribution_mode}'."
+                f" Choose from: {', '.join(modes)}"
+            )
+        if self.start_level + self.num_levels > _LEVELS:
+            raise ValueError(f"start_level + num_levels should be at most {_LEVELS}")
+        if self.distribution_mode == "exploration" and (self.num_levels or self.start_level):
+            raise ValueError(
+                "exploration mode is one fixed level. Remove num_levels and start_level"
+            )
+        return self
+
+
+@register_vector_env("procgen_env_wrapper", ProcgenOptions)
+def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
+    """The 16 Procgen games: 64 by 64 RGB frames and 15 actions."""
+    settings = options.model_dump(include=set(ProcgenOptions.model_fields))
+    game, mode = settings.pop("env_name"), settings.pop("distribution_mode")
+    if options.start_level and not options.num_levels:
+        # The games would ignore start_level and draw from every level.
+        settings["num_levels"] = max(1, _LEVELS - options.start_level)
+    env = EnvPoolEnvs(
+        f"{game.capitalize()}{mode.capitalize()}-v0",
+        settings | {"channel_first": False},
+        seeds,
+        known_spaces=(spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15)),
+    )
+    env.score_range = {"easy": GAMES[game].easy, "hard": GAMES[game].hard}.get(mode)
+    env.frames_per_second = 15
+    return env

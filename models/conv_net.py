@@ -1,0 +1,62 @@
+"""A plain convolutional network, laid out by `conv_filters`."""
+
+from gymnasium.spaces import Box
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from models.layers import ACTIVATIONS, Activation, dense_layers, orthogonal
+from procgen_kit.api import InputError, Options, frames_to_float, register_model
+
+Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+
+
+class ConvOptions(Options):
+    conv_filters: list[tuple[PositiveInt, Size, Size]] = Field(
+        [(32, 8, 4), (64, 4, 2), (64, 3, 1)], min_length=1
+    )
+    """`[channels, kernel, stride]` for each layer. The default is the Nature CNN's."""
+    conv_activation: Activation = "relu"
+    """What follows each layer, in the head too."""
+    conv_padding: bool = False
+    """Pad each layer but the last so that only its stride shrinks the image."""
+    head_fcnet_hiddens: list[PositiveInt] = [512]
+    """The widths of the fully connected layers after the convolutions."""
+
+
+def _pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+@register_model("conv_net", ConvOptions)
+class ConvNet(nn.Module):
+    """Convolutions from `conv_filters`, then a fully connected head."""
+
+    def __init__(self, observation_space: Box, options: ConvOptions) -> None:
+        super().__init__()
+        if len(observation_space.shape or ()) != 3:
+            raise InputError(f"convolutions need images, not {observation_space}. Try 'mlp'.")
+        *size, channels = observation_space.shape
+        layers: list[nn.Module] = []
+        for number, (wider, kernel, stride) in enumerate(options.conv_filters, 1):
+            axes = list(zip(size, _pair(kernel), _pair(stride), strict=True))
+            if options.conv_padding and number < len(options.conv_filters):
+                tall, wide = (max(0, (-(-n // s) - 1) * s + k - n) for n, k, s in axes)
+                layers.append(nn.ZeroPad2d((wide // 2, -(-wide // 2), tall // 2, -(-tall // 2))))
+                size = [-(-n // s) for n, _, s in axes]
+            elif any(k > n for n, k, _ in axes):
+                raise InputError(
+                    f"conv_filters: layer {number} has a kernel of {kernel}, but by then the image"
+                    f" is only {size[0]} by {size[1]}. Use smaller kernels or strides."
+                )
+            else:
+                size = [(n - k) // s + 1 for n, k, s in axes]
+            layers.append(orthogonal(nn.Conv2d(channels, wider, kernel, stride)))
+            layers.append(ACTIVATIONS[options.conv_activation]())
+            channels = wider
+        width = size[0] * size[1] * channels
+        head = dense_layers(width, options.head_fcnet_hiddens, options.conv_activation)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), *head)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        features: Tensor = self.layers(frames_to_float(frames))
+        return features

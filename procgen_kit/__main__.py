@@ -1,0 +1,3 @@
+from procgen_kit.cli.app import main
+
+main()

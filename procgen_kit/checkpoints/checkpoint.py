@@ -1,0 +1,130 @@
+"""The checkpoint folder, format 1. docs/architecture.md describes it."""
+
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from procgen_kit.checkpoints.files import sync
+from procgen_kit.errors import InputError
+
+FORMAT_VERSION = 1
+DESCRIPTION, POLICY, STATE = "checkpoint.json", "policy.safetensors", "training_state.pt"
+FOLDER_NAME = re.compile(r"checkpoint_(\d+)")
+
+
+class DamagedError(InputError):
+    """The checkpoint is not as it was written."""
+
+
+class Description(BaseModel):
+    format_version: int = FORMAT_VERSION
+    created: float
+    """In seconds since 1970. Unlike a file's date, it survives a copy."""
+    name: str
+    experiment: dict[str, Any]
+    result: dict[str, Any]
+    """The line of result.json after which it was written."""
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a checkpoint holds beside its description."""
+
+    weights: dict[str, Tensor]
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    description: Description
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        file = folder / DESCRIPTION
+        try:
+            values = json.loads(file.read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{folder} has format {version}. Upgrade procgen-kit to read it.")
+            if values.pop("description_sha256") != _digest_of(values):
+                raise DamagedError(f"{file} is damaged: it does not match its checksum.")
+            return cls(folder, Description.model_validate(values))
+        except (OSError, ValueError, LookupError, TypeError, ValidationError) as error:
+            raise DamagedError(f"{file} is damaged or missing: {error!s:.200}") from None
+
+    def verify(self, *names: str) -> None:
+        for file in (self.folder / name for name in names):
+            if not file.is_file():
+                raise DamagedError(f"{file} is missing.")
+            if _digest(file) != self.description.sha256.get(file.name):
+                raise DamagedError(f"{file} is damaged: it does not match its checksum.")
+
+    def weights(self) -> dict[str, Tensor]:
+        """On the CPU, wherever they were trained."""
+        self.verify(POLICY)
+        return safetensors.torch.load((self.folder / POLICY).read_bytes())
+
+    def snapshot(self) -> Snapshot:
+        self.verify(STATE)
+        state = torch.load(self.folder / STATE, map_location="cpu", weights_only=True)
+        return Snapshot(self.weights(), state)
+
+
+def write_checkpoint(
+    folder: Path, name: str, experiment: dict[str, Any], result: dict[str, Any], snapshot: Snapshot
+) -> None:
+    """`folder` appears whole or not at all."""
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir()
+        weights = {
+            key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for key, value in snapshot.weights.items()
+        }
+        (draft / POLICY).write_bytes(safetensors.torch.save(weights))
+        with (draft / STATE).open("wb") as stream:
+            _save_state(snapshot.state, stream)
+        values = Description(
+            created=time.time(),
+            name=name,
+            experiment=experiment,
+            result=result,
+            sha256={file: _digest(draft / file) for file in (POLICY, STATE)},
+        ).model_dump(mode="json")
+        values["description_sha256"] = _digest_of(values)
+        (draft / DESCRIPTION).write_text(json.dumps(values, indent=2) + "\n")
+        for path in (*draft.iterdir(), draft):
+            sync(path)
+        draft.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _save_state(state: dict[str, Any], stream: Any) -> None:
+    try:
+        torch.save(state, stream)
+    except RuntimeError as error:  # torch buries a full disk under a complaint about positions.
+        raise error.__context__ or error from None
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _digest_of(values: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

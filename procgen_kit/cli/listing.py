@@ -1,0 +1,15 @@
+"""`procgen-kit list`."""
+
+from procgen_kit.cli import output
+from procgen_kit.plugins import registry
+
+
+def list_names(kind: registry.Kind) -> None:
+    plugins = registry.load_all(kind)
+    width = max(map(len, plugins), default=0)
+    for name in sorted(plugins, key=str.lower):
+        print(f"{name:{width}}  {plugins[name].summary}".rstrip())
+    if kind == "envs":
+        output.errors.print("Any EnvPool or Gymnasium id works too, such as CartPole-v1.")
+    for problem in registry.broken_files():
+        output.notice(problem)

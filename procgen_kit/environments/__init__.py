@@ -1,0 +1,1 @@
+"""The vector env interface, and its adapters for EnvPool and Gymnasium."""

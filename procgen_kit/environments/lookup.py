@@ -1,0 +1,86 @@
+"""What `env` may name: a plug-in, else an EnvPool task, else a Gymnasium id."""
+
+import importlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from pydantic import ConfigDict, PositiveInt, create_model, model_serializer
+
+from procgen_kit.environments.pools import EnvPoolEnvs, import_envpool, task_spec
+from procgen_kit.environments.python_envs import PythonEnvs
+from procgen_kit.errors import InputError, describe
+from procgen_kit.options import Options
+from procgen_kit.plugins import registry
+from procgen_kit.plugins.registry import Plugin
+
+_GYMNASIUM_PREFIX = "gymnasium/"
+_SET_BY_THE_KIT = {
+    *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
+    *("base_path", "seed", "env_seed", "gym_reset_return_info", "render_mode"),
+}
+
+
+class _AsGiven(Options):
+    """A library's options. Its defaults stay its own: only the keys that were given are kept."""
+
+    @model_serializer(mode="wrap")
+    def _drop_defaults(self, serialize: Any) -> dict[str, Any]:
+        return {k: v for k, v in serialize(self).items() if k in self.model_fields_set}
+
+
+class _AnyOptions(_AsGiven):
+    """For a constructor that takes **kwargs, and so has to judge them itself."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def find_env(name: str) -> Plugin:
+    if plugin := registry.find("envs", name):
+        return plugin
+    tasks = import_envpool().list_all_envs()
+    try:
+        if name in tasks:
+            return _envpool_task(name)
+        module, _, env_id = name.removeprefix(_GYMNASIUM_PREFIX).rpartition(":")
+        if module:
+            importlib.import_module(module)
+        if env_id in gymnasium.registry:
+            return _gymnasium_env(env_id)
+    except (ImportError, ValueError, TypeError, gymnasium.error.Error) as error:
+        raise InputError(f"'{name}' fails to load: {describe(error)}") from None
+    raise registry.unknown("envs", name, (*tasks, *gymnasium.registry))
+
+
+def _envpool_task(task: str) -> Plugin:
+    def make(options: Options, seeds: Sequence[int]) -> EnvPoolEnvs:
+        return EnvPoolEnvs(task, options.model_dump(), seeds)
+
+    fields: dict[str, Any] = {
+        key: (type(value) if isinstance(value, int | float | str) else Any, value)
+        for key, value in task_spec(task, {}).config._asdict().items()
+        if key not in _SET_BY_THE_KIT
+    }
+    return Plugin(task, make, create_model("EnvOptions", __base__=_AsGiven, **fields))
+
+
+def _gymnasium_env(env_id: str) -> Plugin:
+    def make(options: Options, seeds: Sequence[int]) -> PythonEnvs:
+        given = options.model_dump()
+        return PythonEnvs(lambda: gymnasium.make(env_id, disable_env_checker=True, **given), seeds)
+
+    entry_point: Any = gymnasium.spec(env_id).entry_point
+    creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    parameters = inspect.signature(creator).parameters.values()
+    fields: dict[str, Any] = {
+        parameter.name: (Any, None)
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and parameter.name != "render_mode"
+    }
+    fields["max_episode_steps"] = (PositiveInt | None, None)
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    base = _AnyOptions if is_open else _AsGiven
+    return Plugin(env_id, make, create_model("EnvOptions", __base__=base, **fields))

@@ -1,0 +1,117 @@
+"""EnvPool's C++ envs as a vector env."""
+
+import ctypes
+import functools
+import importlib.metadata
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+
+from procgen_kit import cpu
+from procgen_kit.environments.spaces import is_image
+from procgen_kit.environments.vector_env import Rows, Simulator, Step
+from procgen_kit.errors import RunError
+from procgen_kit.trees import Tree
+
+
+@functools.cache
+def load_qt() -> None:
+    """Load the Qt 5 that EnvPool's Procgen links to, from its wheel, so that no root is needed."""
+    if sys.platform != "linux":
+        return
+    wheel = importlib.metadata.distribution("PyQt5-Qt5")
+    try:
+        for library in ("libQt5Core.so.5", "libQt5Gui.so.5"):
+            ctypes.CDLL(str(wheel.locate_file(f"PyQt5/Qt5/lib/{library}")), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise RunError(
+            f"Procgen draws with Qt, which needs the system's libGL and glib ({error}).\n"
+            "  Debian, Ubuntu: sudo apt-get install libgl1 libglib2.0-0\n"
+            "  Fedora, RHEL:   sudo dnf install libglvnd-glx glib2\n"
+            "  Without root:   conda create -p ~/qt-libs -c conda-forge libgl libglib\n"
+            "                  export LD_LIBRARY_PATH=~/qt-libs/lib"
+        ) from None
+
+
+def import_envpool() -> ModuleType:
+    import envpool
+
+    return envpool
+
+
+def task_spec(task: str, settings: Mapping[str, Any]) -> Any:
+    envpool = import_envpool()
+    if envpool.registration.registry.specs[task][0] == "envpool.procgen":
+        load_qt()
+    return envpool.make_spec(task, **settings)
+
+
+class EnvPoolEnvs(Simulator):
+    """One of EnvPool's tasks. `settings` are the keywords of `envpool.make`.
+
+    The pool is made on the first reset. With `known_spaces`, for observations and actions, EnvPool
+    is not even imported before then, which keeps `procgen-kit check` quick.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        settings: Mapping[str, Any],
+        seeds: Sequence[int],
+        known_spaces: tuple[Space[Any], Space[Any]] | None = None,
+    ) -> None:
+        self._task, self._settings, self._seeds = task, dict(settings), list(seeds)
+        if known_spaces:
+            load_qt()
+            observed, actions = known_spaces
+        else:
+            with warnings.catch_warnings(action="ignore"):  # About float64 bounds of float32 boxes.
+                spec = task_spec(task, settings)
+                observed, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        self._channels_first = is_image(observed) and np.argmin(observed.shape or ()) == 0
+        if self._channels_first:
+            channels, *size = observed.shape or ()
+            observed = spaces.Box(0, 255, (*size, channels), np.uint8)
+        super().__init__(len(seeds), observed, actions)
+
+    @functools.cached_property
+    def _pool(self) -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            pool = import_envpool().make_gymnasium(
+                self._task,
+                num_envs=self.num_envs,
+                num_threads=min(self.num_envs, cpu.threads()),
+                seed=self._seeds,
+                **self._settings,
+            )
+            _ = pool.observation_space  # Built and cached here, where its warning is silenced.
+        return pool
+
+    def reset(self, rows: Rows) -> Tree:
+        observations, info = self._pool.reset(rows.astype(np.int32))
+        if "level_seed" in info:
+            self._meter.note_levels(rows, info["level_seed"])
+        return self._arrange(observations)
+
+    def simulate(self, actions: Tree, rows: Rows) -> Step:
+        # A pool would spend the step after an episode's end on a reset. Callers reset first.
+        observations, rewards, terminated, truncated, info = self._pool.step(actions, rows)
+        del info["players"]
+        return Step(self._arrange(observations), rewards, terminated, truncated, info)
+
+    def render(self, row: int) -> NDArray[np.uint8]:
+        self._pool._render_mode = "rgb_array"
+        return np.asarray(self._pool.render([row])[0])
+
+    def close(self) -> None:
+        if pool := self.__dict__.pop("_pool", None):
+            pool.close()
+
+    def _arrange(self, observations: Tree) -> Tree:
+        return observations.transpose(0, 2, 3, 1) if self._channels_first else observations

@@ -1,0 +1,34 @@
+"""Arrays for Gymnasium spaces."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from procgen_kit.errors import InputError
+from procgen_kit.trees import Tree, tree_map
+
+
+def space_tree(space: Space[Any]) -> Tree:
+    """The simple spaces inside `space`, in the same tree as its values."""
+    if isinstance(space, spaces.Dict):
+        return {key: space_tree(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(space_tree, space))
+    if space.shape is None or space.dtype is None or space.dtype.kind not in "biuf":
+        raise InputError(f"the space {space} is not an array of fixed size. Wrap the env.")
+    return space
+
+
+def zeros(space: Space[Any], *leading: int) -> Tree:
+    """Arrays `[*leading, ...]` for values of `space`. Doubles become `float32`."""
+
+    def allocate(leaf: Any) -> Any:
+        dtype = np.float32 if leaf.dtype == np.float64 else leaf.dtype
+        return np.zeros((*leading, *leaf.shape), dtype)
+
+    return tree_map(allocate, space_tree(space))
+
+
+def is_image(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8

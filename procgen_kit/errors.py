@@ -1,0 +1,52 @@
+"""The errors that the command line shows as a message, without a traceback."""
+
+import difflib
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class InputError(Exception):
+    """Something that the user wrote or named is wrong. Exit status 2."""
+
+
+class RunError(Exception):
+    """The input is fine but the work cannot go on, for a known cause. Exit status 1."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place`, such as a file or a key, in front of any InputError from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def suggest(word: str, known: Iterable[str], *, list_up_to: int = 20) -> str:
+    """A sentence, with a leading space, that offers the closest known name or lists them all."""
+    by_lower = {name.lower(): name for name in sorted(known)}
+    if close := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7):
+        return f" Did you mean '{by_lower[close[0]]}'?"
+    if 0 < len(by_lower) <= list_up_to:
+        return f" Choose from: {', '.join(by_lower.values())}."
+    return ""
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception, with the innermost line of the user's own code that led to it."""
+    engine = Path(__file__).parent
+    summary = f"{type(error).__name__}: {error}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_absolute() and not file.is_relative_to(engine) and "lib" not in file.parts:
+            return f"{summary} ({file}, line {frame.lineno})"
+    return summary
+
+
+def report(error: BaseException) -> str:
+    """The message of one of our own errors, and the whole traceback of any other."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -1,0 +1,1 @@
+"""Rolling out a saved policy."""

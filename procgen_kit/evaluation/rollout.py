@@ -1,0 +1,105 @@
+"""Playing whole episodes with a saved policy."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from procgen_kit.checkpoints.checkpoint import Checkpoint
+from procgen_kit.errors import InputError, located
+from procgen_kit.evaluation.video import Filming
+from procgen_kit.experiment.trial import check_rollout_keys, resolve_trial
+from procgen_kit.sampling.callbacks import Callbacks
+from procgen_kit.sampling.player import Outcome, Player
+from procgen_kit.seeding import derive_seed, seed_process
+
+_MOST_ENVS = 16
+
+
+class Rollout:
+    """The checkpoint's policy in the env that it was trained in, with `changes` to the config."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, changes: Mapping[str, Any], episodes: int, seed: int
+    ) -> None:
+        description = checkpoint.description
+        check_rollout_keys(changes, "--config")
+        with located(checkpoint.folder):
+            trained = resolve_trial(description.name, description.experiment)
+        with located("--config"):
+            self.trial = trained.for_rollout(changes)
+        self._episodes, self._seed = episodes, seed
+        # A stream of its own: rollout with the training seed must not replay the training levels.
+        seeds = [derive_seed(seed, "rollout env", row) for row in range(min(episodes, _MOST_ENVS))]
+        self.env = self.trial.make_env(seeds)
+        policy = self.trial.make_policy(self.env.observation_space, self.env.action_space)
+        try:
+            policy.load_state_dict(checkpoint.weights())
+        except RuntimeError as error:
+            raise InputError(
+                f"{checkpoint.folder}: the weights do not fit. The model's code, or the env's"
+                f" spaces, have changed since training. {error}"
+            ) from None
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._player = Player(self.env, policy.to(device), self.trial.config, device, Callbacks())
+
+    def play(self, video_dir: Path | None = None) -> Iterator[Outcome]:
+        seed_process(derive_seed(self._seed, "rollout actions"))
+        with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
+            yield from play_episodes(self._player, self._episodes, filming)
+
+
+def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outcome]:
+    """Begins exactly `count` episodes and finishes every one, in the order that they began.
+
+    Stopping at the first `count` to finish would favour short episodes.
+    """
+    playing: dict[int, int] = {}
+    finished: dict[int, Outcome] = {}
+    free, begun, reported = np.arange(player.env.num_envs), 0, 0
+    while reported < count:
+        if len(free := free[: count - begun]):
+            player.begin(free)
+            for row in free.tolist():
+                playing[row], begun = begun, begun + 1
+            filming.add_frames({row: playing[row] for row in free.tolist()})
+        free = player.move(np.array(sorted(playing))).ended
+        filming.add_frames(playing)
+        for row in free.tolist():
+            number = playing.pop(row)
+            finished[number] = player.outcome(row)
+            filming.finish(number)
+        while reported in finished:
+            yield finished.pop(reported)
+            reported += 1
+
+
+def summarize(
+    outcomes: Sequence[Outcome], score_range: tuple[float, float] | None
+) -> dict[str, Any]:
+    returns = [outcome.total_reward for outcome in outcomes]
+    mean = statistics.fmean(returns)
+    error = float(np.std(returns, ddof=1)) / len(returns) ** 0.5 if len(returns) > 1 else None
+    normalized = normalized_error = None
+    if score_range:
+        low, high = score_range
+        normalized = (mean - low) / (high - low)
+        normalized_error = None if error is None else error / (high - low)
+    return {
+        "episodes": [
+            {
+                "return": outcome.total_reward,
+                "length": outcome.length,
+                "level_seed": outcome.level_seed,
+            }
+            for outcome in outcomes
+        ],
+        "mean_return": mean,
+        "mean_return_standard_error": error,
+        "normalized_return": normalized,
+        "normalized_return_standard_error": normalized_error,
+    }

@@ -1,0 +1,1 @@
+"""From an experiment file to validated trials that fit the machine."""

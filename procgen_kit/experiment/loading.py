@@ -1,0 +1,73 @@
+"""From an experiment file to trials."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.experiment import variants
+from procgen_kit.experiment.trial import Trial, resolve_trial
+from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.options import as_mapping
+from procgen_kit.plugins import workspace
+
+_SHAPE = "should be an experiment's name, with env, run, stop and config indented under it."
+
+
+def load_trials(
+    file: Path, overrides: Sequence[str] = (), seeds: Sequence[int] = ()
+) -> list[Trial]:
+    """Every trial of every experiment in `file`, which may also be relative to the workspace."""
+    notices: list[str] = []
+    with located(file):
+        document = read_yaml(_find(file), notices)
+        return resolve_document(document, overrides, seeds, notices)
+
+
+def resolve_document(
+    document: Any, overrides: Sequence[str], seeds: Sequence[int], notices: Sequence[str] = ()
+) -> list[Trial]:
+    changes = [variants.parse_override(text) for text in overrides]
+    if not document:
+        raise InputError(f"is empty. It {_SHAPE}")
+    if not isinstance(document, dict) or isinstance(document.get("run"), str):
+        raise InputError(f"its top {_SHAPE}")
+    unresolved = []
+    for name, experiment in document.items():
+        _check_name(name)
+        experiment = as_mapping(experiment, name)
+        with located(name):
+            for path, value in changes:
+                experiment = variants.with_value(experiment, path, value)
+            unresolved += [(name, *variant) for variant in variants.expand(experiment, seeds)]
+        variants.check_trial_count(len(unresolved))
+
+    trials = []
+    for name, label, values in unresolved:
+        with located(f"{name} ({label})" if label else name):
+            trial = resolve_trial(name, values)
+        endless = (
+            () if trial.stop else ("There is no `stop`, so this runs until it is interrupted.",)
+        )
+        trials.append(replace(trial, label=label, notices=(*notices, *trial.notices, *endless)))
+    return trials
+
+
+def _find(file: Path) -> Path:
+    if file.exists():
+        return file
+    if shipped := workspace.find_file(file):
+        return shipped
+    nearby = [str(file.parent / other.name) for other in file.parent.glob("*.y*ml")]
+    raise InputError(f"there is no such file.{suggest(str(file), nearby, list_up_to=0)}")
+
+
+def _check_name(name: str) -> None:
+    if (
+        name.strip(". ") == ""
+        or len(name.encode(errors="replace")) > 200
+        or re.search(r"[/\\\x00-\x1f\ud800-\udfff]", name)
+    ):
+        raise InputError(f"the name {name!r:.60} cannot be a folder's. Keep it short, without '/'.")

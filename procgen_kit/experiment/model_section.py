@@ -1,0 +1,54 @@
+"""The `model` section of a config."""
+
+from typing import Any
+
+from gymnasium import Space
+from torch import nn
+
+from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.learning.config import LearningConfig
+from procgen_kit.learning.normalizers import ObservationNormalizer
+from procgen_kit.options import Options, option_names, parse_options
+from procgen_kit.plugins import registry
+
+_KEY = "config.model"
+
+
+class ModelSection(Options):
+    custom_model: str | None = None
+    """A name from `procgen-kit list models`. Null is the model called `default`."""
+    custom_model_config: dict[str, Any] | None = None
+    """The model's own options. They may also stand directly under `model`."""
+    vf_share_layers: bool | None = None
+    """Whether policy and value share one copy of the model. Null shares it for images."""
+
+
+def resolve_model(section: dict[str, Any]) -> dict[str, Any]:
+    """The section with its model's options validated and gathered in `custom_model_config`."""
+    own_keys = option_names(ModelSection)
+    model = parse_options(ModelSection, {k: section[k] for k in own_keys if k in section}, _KEY)
+    with located(f"{_KEY}.custom_model"):
+        plugin = registry.require("models", model.custom_model or "default")
+    values, accepted = dict(model.custom_model_config or {}), option_names(plugin.options)
+    for key in (key for key in section if key not in own_keys):
+        if key not in accepted:
+            hint = suggest(key, [*own_keys, *accepted])
+            raise InputError(f"{_KEY}.{key}: unknown key for the model '{plugin.name}'.{hint}")
+        if key in values and values[key] != section[key]:
+            raise InputError(f"{_KEY}.{key}: is also under custom_model_config. Keep one of them.")
+        values[key] = section[key]
+    place = f"{_KEY}.custom_model_config" if model.custom_model_config else _KEY
+    model.custom_model_config = parse_options(plugin.options, values, place).model_dump(mode="json")
+    return model.model_dump()
+
+
+def make_model(config: LearningConfig, observation_space: Space[Any]) -> nn.Module:
+    plugin = registry.require("models", config.model["custom_model"] or "default")
+    options = plugin.options.model_validate(config.model["custom_model_config"])
+    with located(_KEY):
+        model = plugin.factory(observation_space, options)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"'{plugin.name}' should be a torch.nn.Module, not {type(model)}.")
+    if config.observation_filter == "MeanStdFilter":
+        return nn.Sequential(ObservationNormalizer(observation_space), model)
+    return model

@@ -1,0 +1,158 @@
+"""A trial: one fully validated run, and the env and policy that it describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gymnasium import Space
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import nn
+
+from procgen_kit.environments.lookup import find_env
+from procgen_kit.environments.vector_env import VectorEnv
+from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.experiment.model_section import make_model, resolve_model
+from procgen_kit.experiment.stop import parse_stop
+from procgen_kit.experiment.variants import merged
+from procgen_kit.learning.algorithm import Algorithm
+from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.learning.policy import Policy, Task
+from procgen_kit.options import Options, as_mapping, parse_options
+from procgen_kit.plugins import registry
+
+ROLLOUT_KEYS = ("explore", "env_config", "horizon")
+
+
+class Experiment(Options):
+    """The keys directly under an experiment's name."""
+
+    env: str
+    """A name from `procgen-kit list envs`, or an EnvPool or Gymnasium id."""
+    run: str
+    """A name from `procgen-kit list algorithms`."""
+    stop: Any = None
+    """Results and the values at which they end the run."""
+    config: Any = None
+    """The algorithm's options."""
+    checkpoint_freq: NonNegativeInt = 0
+    """Write a checkpoint every so many iterations. 0 leaves it to `checkpoint_interval_s`."""
+    checkpoint_interval_s: PositiveFloat | None = 300
+    """Write a checkpoint at least this often."""
+    checkpoint_at_end: bool = True
+    """Write a checkpoint when `stop` is reached."""
+    keep_checkpoints_num: PositiveInt | None = None
+    """Keep only the newest so many. Null keeps all."""
+    keep_best_checkpoint: bool = False
+    """Beside those, keep the one with the highest `episode_reward_mean`."""
+    local_dir: str | None = None
+    """Where results go, unless `--local-dir` is given. Null is ~/ray_results."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    """The experiment's name."""
+    experiment: Experiment
+    config: SamplingConfig
+    label: str = ""
+    """What sets this trial apart from the others of its experiment."""
+    notices: tuple[str, ...] = ()
+
+    @property
+    def stop(self) -> dict[str, float]:
+        return dict(self.experiment.stop)
+
+    @property
+    def algorithm(self) -> type[Algorithm[Any, Any]]:
+        return _algorithm(self.experiment.run)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it would stand under its name in a file. That resolves to this same trial."""
+        return self.experiment.model_dump() | {"config": self.config.model_dump(mode="json")}
+
+    def with_config(self, *notices: str, **changes: Any) -> "Trial":
+        config = self.config.model_copy(update=changes)
+        return replace(self, config=config, notices=(*self.notices, *notices))
+
+    def for_rollout(self, changes: Mapping[str, Any]) -> "Trial":
+        """With `evaluation_config`, and then `changes`, applied."""
+        config = merged(self.to_dict()["config"], self.config.evaluation_config)
+        config = merged(config, changes) | {"evaluation_config": {}}
+        return resolve_trial(self.name, self.to_dict() | {"config": config})
+
+    def make_env(self, seeds: list[int]) -> VectorEnv:
+        plugin = find_env(self.experiment.env)
+        with located("env"):
+            env = plugin.factory(plugin.options.model_validate(self.config.env_config), seeds)
+            if not isinstance(env, VectorEnv) or env.num_envs != len(seeds):
+                raise InputError(
+                    f"'{plugin.name}' should return a VectorEnv with one env per seed."
+                    " For one Gymnasium env, use register_env."
+                )
+        return env
+
+    def make_policy(self, observation_space: Space[Any], action_space: Space[Any]) -> Policy:
+        def model() -> nn.Module:
+            if not isinstance(self.config, LearningConfig):
+                raise InputError("an algorithm that uses a model needs a LearningConfig.")
+            return make_model(self.config, observation_space)
+
+        task = Task(observation_space, action_space, model)
+        policy: Policy = self.algorithm.make_policy(self.config, task)
+        return policy.eval()
+
+
+def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
+    """Validate every key and fill in the defaults. Builds no env and no network."""
+    experiment = parse_options(Experiment, values, "")
+    experiment.stop = parse_stop(experiment.stop)
+    with located("run"):
+        config_class = _algorithm(experiment.run).config_class
+    with located("env"):
+        env_options = find_env(experiment.env).options
+
+    given = as_mapping(experiment.config, "config")
+    for section in {"env_config", "model", "evaluation_config"} & given.keys():
+        given[section] = as_mapping(given[section], f"config.{section}")
+    config = parse_options(config_class, given, "config")
+    experiment.config = None
+    env_config = parse_options(env_options, config.env_config, "config.env_config")
+    config.env_config = env_config.model_dump(mode="json")
+    if isinstance(config, LearningConfig):
+        config.model = resolve_model(config.model)
+
+    trial = _with_whole_batch(Trial(name, experiment, config))
+    if config.evaluation_config:
+        check_rollout_keys(config.evaluation_config, "config.evaluation_config")
+        with located("config.evaluation_config"):
+            trial.for_rollout({})
+    return trial
+
+
+def check_rollout_keys(changes: Mapping[str, Any], place: str) -> None:
+    for key in changes:
+        if key not in ROLLOUT_KEYS:
+            raise InputError(
+                f"{place}: '{key}' cannot differ in rollout.{suggest(key, ROLLOUT_KEYS)}"
+            )
+
+
+def _algorithm(name: str) -> type[Algorithm[Any, Any]]:
+    plugin = registry.require("algorithms", name)
+    if not (isinstance(plugin.factory, type) and issubclass(plugin.factory, Algorithm)):
+        raise InputError(f"'{name}' in {plugin.file} should subclass procgen_kit.api.Algorithm.")
+    return plugin.factory
+
+
+def _with_whole_batch(trial: Trial) -> Trial:
+    config = trial.config
+    fragment = 1 if config.rollout_fragment_length == "auto" else config.rollout_fragment_length
+    unit = fragment * config.num_envs
+    size = -(-config.train_batch_size // unit) * unit
+    if size == config.train_batch_size:
+        return trial
+    notice = (
+        f"train_batch_size {config.train_batch_size:,} is rounded up to {size:,}:"
+        f" {config.num_envs:,} envs play {size // config.num_envs:,} steps each."
+    )
+    return trial.with_config(notice, train_batch_size=size)

@@ -1,0 +1,102 @@
+"""The base classes of algorithms: a typed config, a policy, and an update."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from procgen_kit.learning.batch import Batch, flatten_time
+from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler
+from procgen_kit.learning.optimizer import Optimizer
+from procgen_kit.learning.policy import Policy, Task
+from procgen_kit.learning.schedules import value_at
+from procgen_kit.trees import take
+
+ConfigT = TypeVar("ConfigT", bound=SamplingConfig)
+LearningConfigT = TypeVar("LearningConfigT", bound=LearningConfig)
+PolicyT = TypeVar("PolicyT", bound=Policy)
+
+
+class Algorithm(ABC, Generic[ConfigT, PolicyT]):
+    """The engine samples with the policy, hands each batch to `learn`, and saves the state.
+
+    Each attribute that has `state_dict` and `load_state_dict` is saved in checkpoints. Name any
+    other attribute that changes during training, a tensor or a plain value, in `saved_attributes`.
+    """
+
+    config_class: ClassVar[type[SamplingConfig]] = SamplingConfig
+    saved_attributes: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: ConfigT, policy: PolicyT, device: torch.device) -> None:
+        self.config = config
+        self.policy = policy
+        self.device = device
+        self.timesteps = 0
+        """Game steps played before the batch in hand. Schedules follow this."""
+
+    @classmethod
+    @abstractmethod
+    def make_policy(cls, config: ConfigT, task: Task) -> PolicyT:
+        """Called in the learner, in each remote runner and in rollout."""
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        """Improve the policy, and return figures for the results."""
+        return {}
+
+    def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
+        self.timesteps = timesteps
+        return self.learn(batch.to(self.device))
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
+
+    def _state(self) -> dict[str, Any]:
+        """All but the policy, which has a file of its own."""
+        state = {name: part.state_dict() for name, part in self._stateful_parts().items()}
+        del state["policy"]
+        return state | {name: getattr(self, name) for name in self.saved_attributes}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        parts = self._stateful_parts()
+        for name, value in state.items():
+            if name in parts:
+                parts[name].load_state_dict(value)
+            else:
+                setattr(self, name, value.to(self.device) if torch.is_tensor(value) else value)
+
+
+class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
+    """Honours `LearningConfig`.
+
+    `learn` gets clipped and scaled rewards, each `Optimizer` attribute follows `lr`, and the
+    observation filter is kept up to date.
+    """
+
+    config_class: ClassVar[type[SamplingConfig]] = LearningConfig
+
+    def __init__(self, config: LearningConfigT, policy: PolicyT, device: torch.device) -> None:
+        super().__init__(config, policy, device)
+        self._reward_scaler = RewardScaler(config.normalize_rewards_gamma).to(device)
+
+    def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
+        batch = batch.to(self.device)
+        lr = value_at(self.config.lr, timesteps)
+        for part in vars(self).values():
+            if isinstance(part, Optimizer):
+                part.lr = lr
+        figures = super()._update(replace(batch, rewards=self._shape_rewards(batch)), timesteps)
+        # Only now, so that a batch is learnt under the statistics with which it was played.
+        for layer in self.policy.modules():
+            if isinstance(layer, ObservationNormalizer):
+                layer.update(flatten_time(take(batch.observations, slice(-1))))
+        return {"lr": lr, **figures}
+
+    def _shape_rewards(self, batch: Batch) -> torch.Tensor:
+        rewards, clip = batch.rewards, self.config.clip_rewards
+        if clip:
+            rewards = rewards.sign() if clip is True else rewards.clamp(-clip, clip)
+        if self.config.normalize_rewards:
+            rewards = self._reward_scaler(rewards, batch.ended)
+        return rewards

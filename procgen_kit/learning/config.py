@@ -1,0 +1,77 @@
+"""The `config` keys that algorithms share. Names and defaults are RLlib's where it has them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from procgen_kit.learning.schedules import Schedule
+from procgen_kit.options import Options
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class SamplingConfig(Options):
+    """What any algorithm takes, whether or not it learns."""
+
+    env_config: dict[str, Any] = {}
+    """The env's own options."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Decides the weights, actions and levels. Null draws a fresh one, which is recorded."""
+    num_env_runners: NonNegativeInt = 0
+    """Processes that sample. With 0 the trial's own process does."""
+    num_envs_per_env_runner: PositiveInt = 1
+    """Envs that each runner steps as one vector."""
+    train_batch_size: PositiveInt = 4000
+    """Steps sampled per iteration, rounded up so that each env plays whole fragments."""
+    rollout_fragment_length: PositiveInt | Literal["auto"] = "auto"
+    """Each env plays a multiple of this many steps per iteration."""
+    horizon: PositiveInt | None = None
+    """Cut an episode off after this many actions, as a time-out."""
+    explore: bool = True
+    """Sample actions. If false, take the most likely one."""
+    normalize_actions: bool = True
+    """The policy's continuous actions span -1 to 1 and are stretched to the env's bounds."""
+    clip_actions: bool = True
+    """Clip continuous actions to the env's bounds."""
+    evaluation_config: dict[str, Any] = {}
+    """Keys of `config` that differ in rollout: `explore`, `env_config` and `horizon`."""
+    metrics_num_episodes_for_smoothing: PositiveInt = 100
+    """Results average at least this many of the latest episodes."""
+    num_cpus_for_main_process: NonNegativeFloat = 1
+    """CPUs reserved for the trial's own process. It also uses those that no other trial needs."""
+    num_cpus_per_env_runner: NonNegativeFloat = 1
+    """CPUs reserved for each remote runner."""
+    num_gpus_per_env_runner: Fraction = 0
+    """The share of a GPU on which each remote runner chooses actions."""
+    num_gpus_per_learner: Fraction = 0
+    """The share of a GPU on which the learner, and a runner in its process, compute."""
+
+    @property
+    def num_envs(self) -> int:
+        """Over all runners."""
+        return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
+
+
+class LearningConfig(SamplingConfig):
+    """What any algorithm that trains a network takes."""
+
+    model: dict[str, Any] = {}
+    """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
+    gamma: Fraction = 0.99
+    """The discount."""
+    lr: Schedule = 5e-5
+    """Adam's learning rate, or a schedule `[[step, value], ...]`."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Added to the denominator of Adam's step."""
+    grad_clip: PositiveFloat | None = None
+    """The largest norm of the whole gradient."""
+    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """Samples per backward pass. It changes speed and memory, not the gradient."""
+    observation_filter: Literal["NoFilter", "MeanStdFilter"] = "NoFilter"
+    """`MeanStdFilter` standardises observations by their running mean and deviation."""
+    clip_rewards: bool | PositiveFloat | None = None
+    """Learn from each reward's sign (true), or from rewards clipped to this size."""
+    normalize_rewards: bool = False
+    """Divide rewards by the deviation of a running discounted return, and clip them to ±10."""
+    normalize_rewards_gamma: Fraction = 0.99
+    """The discount of that running return."""

@@ -1,0 +1,122 @@
+"""The gradient of a mean loss, computed in pieces that suit the processor.
+
+On a CPU, a whole minibatch of activations overflows the cache, and threads that share one
+convolution wait for each other. So the minibatch is cut into micro-batches, and each core works
+through its own *lane* of them. The sum is the same gradient, up to rounding.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from procgen_kit import cpu, interruption
+from procgen_kit.trees import Tree, take
+
+Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
+"""`loss(module, samples)` returns the mean loss over the samples, and means to report."""
+
+_ACTIVATION_BYTES = 40 << 20
+"""A micro-batch keeps at most this much for its backward pass."""
+_BYTES_WORTH_A_LANE = 4 << 20
+_MOST_LANES = 8
+"""Beyond this the lanes would queue for Python's lock, so each gets more threads instead."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch_size: int
+    lanes: int
+
+
+def make_plan(module: nn.Module, loss: Loss, data: Tree, rows: Tensor, size: int | None) -> Plan:
+    """Decided from sizes and never from timings, so that a seed always gives the same sums."""
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules()):
+        return Plan(size or len(rows), 1)  # Its samples depend on each other.
+    if rows.device.type != "cpu" or len(rows) < 4:
+        return Plan(size or len(rows), 1)
+    with torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        few, more = (_saved_bytes(module, loss, take(data, rows[:count])) for count in (2, 4))
+        # Lanes would draw from the one generator in no fixed order.
+        is_random = not torch.equal(before, torch.get_rng_state())
+    per_sample = max(1, (more - few) // 2)
+    lanes = min(cpu.threads(), _MOST_LANES, per_sample * len(rows) // _BYTES_WORTH_A_LANE)
+    fits = 1 << max(3, (_ACTIVATION_BYTES // per_sample).bit_length() - 1)
+    return Plan(size or fits, 1 if is_random else max(1, lanes))
+
+
+def compute(
+    module: nn.Module, parameters: list[Tensor], loss: Loss, data: Tree, rows: Tensor, plan: Plan
+) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """The gradient of `loss` over `data[rows]`, and the means that it reports."""
+
+    def work(replica: nn.Module, lane: Tensor) -> tuple[list[Tensor], dict[str, Tensor]]:
+        total: tuple[list[Tensor], dict[str, Tensor]] | None = None
+        for piece in lane.tensor_split(-(-len(lane) // plan.micro_batch_size)):
+            interruption.check()
+            value, report = loss(replica, take(data, piece))
+            share = len(piece) / len(rows)
+            gradients = torch.autograd.grad(value * share, parameters, materialize_grads=True)
+            report = {"total_loss": value, **report}
+            shares = {name: mean.detach() * share for name, mean in report.items()}
+            total = _add(
+                total, (_own(gradients, parameters) if total is None else gradients, shares)
+            )
+        assert total is not None
+        return total
+
+    lanes = rows.tensor_split(min(plan.lanes, len(rows)))
+    if len(lanes) == 1:
+        return work(module, rows)
+    pool = _pool(plan.lanes, max(1, cpu.threads() // plan.lanes))
+    futures = [pool.submit(work, _replica(module), lane) for lane in lanes]
+    wait(futures)
+    return functools.reduce(_add, (future.result() for future in futures))
+
+
+def _own(gradients: Sequence[Tensor], parameters: list[Tensor]) -> list[Tensor]:
+    """Copies in the parameters' own layout: autograd may return views, or one tensor twice."""
+    return [torch.empty_like(p).copy_(g) for g, p in zip(gradients, parameters, strict=True)]
+
+
+def _add(total: Any, part: Any) -> tuple[list[Tensor], dict[str, Tensor]]:
+    if total is None:
+        return part[0], part[1]
+    torch._foreach_add_(total[0], list(part[0]))
+    return total[0], {name: value + part[1][name] for name, value in total[1].items()}
+
+
+def _saved_bytes(module: nn.Module, loss: Loss, samples: Tree) -> int:
+    kept: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.data_ptr()] = tensor
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss(module, samples)
+    return sum(tensor.nbytes for tensor in kept.values())
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    """Shares the parameters, but not attributes that a forward pass may set."""
+    replica = copy.copy(module)
+    replica._modules = {
+        name: None if child is None else _replica(child) for name, child in module._modules.items()
+    }
+    return replica
+
+
+@functools.cache
+def _pool(lanes: int, threads_each: int) -> ThreadPoolExecutor:
+    def limit_threads() -> None:
+        torch.get_num_threads()  # A thread's first call resets its count, so make that call first.
+        torch.set_num_threads(threads_each)
+
+    return ThreadPoolExecutor(lanes, "lane", limit_threads)

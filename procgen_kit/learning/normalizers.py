@@ -1,0 +1,124 @@
+"""Running statistics for observations, rewards and values."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from procgen_kit.environments.spaces import space_tree
+from procgen_kit.trees import Tree, leaves, tree_map
+
+_LIMIT = 10.0
+"""Standardised observations and scaled rewards are clipped to this size."""
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all samples so far, merged batch by batch."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    @property
+    def deviation(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt().float()
+
+    def update(self, samples: Tensor) -> None:
+        """`samples` is `[sample, *shape]`."""
+        for chunk in samples.split(
+            max(1, 2**22 // self.mean.numel())
+        ):  # Frames as doubles are big.
+            variance, mean = torch.var_mean(chunk.double(), dim=0, correction=0)
+            self.count += len(chunk)
+            share, shift = len(chunk) / self.count, mean - self.mean
+            self.mean += share * shift
+            self.variance.lerp_(variance, share).add_(share * (1 - share) * shift**2)
+
+
+class ObservationNormalizer(nn.Module):
+    """Standardises each Box of an observation. It is part of the policy, so rollout has it too."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        self._spaces = space_tree(space)
+        boxes = [leaf for leaf in leaves(self._spaces) if isinstance(leaf, spaces.Box)]
+        self.moments = nn.ModuleList(RunningMoments(box.shape) for box in boxes)
+
+    def forward(self, observations: Tree) -> Tree:
+        def standardize(moments: RunningMoments, values: Tensor) -> Tensor:
+            return ((values - moments.mean.float()) / moments.deviation).clamp(-_LIMIT, _LIMIT)
+
+        return self._for_each_box(standardize, observations)
+
+    def update(self, observations: Tree) -> None:
+        self._for_each_box(RunningMoments.update, observations)
+
+    def _for_each_box(self, function: Any, observations: Tree) -> Tree:
+        moments = iter(self.moments)
+
+        def visit(space: Space[Any], values: Tensor) -> Any:
+            return function(next(moments), values) if isinstance(space, spaces.Box) else values
+
+        return tree_map(visit, self._spaces, observations)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the deviation of each env's running discounted return."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = RunningMoments()
+        self._returns: Tensor | None = None  # Belongs to episodes in flight, so it is not saved.
+
+    def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
+        """Both are `[time, env]`, and continue the previous call's."""
+        running = self._returns
+        if running is None or running.shape != rewards.shape[1:]:
+            running = torch.zeros_like(rewards[0])
+        returns = torch.empty_like(rewards)
+        for time, goes_on in enumerate(~ended):
+            returns[time] = self.gamma * running + rewards[time]
+            running = returns[time] * goes_on
+        self._returns = running
+        self.moments.update(returns.flatten())
+        return (rewards / self.moments.deviation).clamp(-_LIMIT, _LIMIT)
+
+
+class ValueHead(nn.Module):
+    """A linear value, learnt in standard units once `rescale` has seen some targets.
+
+    Rescaling preserves the predictions, as in PopArt (van Hasselt et al., 2016).
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 1)
+        nn.init.orthogonal_(self.linear.weight)
+        nn.init.zeros_(self.linear.bias)
+        self.moments = RunningMoments()
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Values `[batch]`, in the units of the rewards. Divide errors by `scale`."""
+        return torch.addcmul(self.mean, self.linear(features).squeeze(-1), self.scale)
+
+    @torch.no_grad()
+    def rescale(self, targets: Tensor) -> None:
+        self.moments.update(targets.flatten())
+        mean, scale = self.moments.mean.float(), self.moments.deviation.clamp(min=1e-2)
+        self.linear.weight.mul_(self.scale / scale)
+        self.linear.bias.mul_(self.scale).add_(self.mean - mean).div_(scale)
+        self.mean.copy_(mean)
+        self.scale.copy_(scale)

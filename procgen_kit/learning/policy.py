@@ -1,0 +1,54 @@
+"""A policy: everything that choosing an action needs, and all that rollout loads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from procgen_kit.environments.spaces import zeros
+from procgen_kit.errors import InputError
+from procgen_kit.trees import Tree, to_tensors
+
+
+class Policy(nn.Module, ABC):
+    @abstractmethod
+    def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
+        """Actions for a batch of observations, and any tensors to record as `Batch.extras`.
+
+        Discrete actions count from 0, and multi-discrete and continuous ones are flat,
+        `[batch, size]`. The sampler brings them to the env's shape and bounds.
+        """
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a policy is built for: the env's spaces, and the experiment's choice of model."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    _make_model: Callable[[], nn.Module]
+
+    def make_encoder(self) -> tuple[nn.Module, int]:
+        """A new copy of the model, which maps observations to `[batch, width]`, and that width."""
+        model = self._make_model()
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        with torch.no_grad():
+            features = model.eval()(to_tensors(zeros(self.observation_space, 2)))
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            found = (
+                list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            )
+            raise InputError(f"for 2 observations a model should return [2, width], not {found}.")
+        return model, features.shape[1]
+
+
+def frames_to_float(frames: Tensor) -> Tensor:
+    """`uint8` frames `[batch, height, width, channel]` as Conv2d's input, from 0 to 1."""
+    images = frames.permute(0, 3, 1, 2)  # The memory stays channels-last, which is the fast format.
+    return images.float().div_(255) if frames.dtype == torch.uint8 else images.float()

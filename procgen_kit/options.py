@@ -1,0 +1,98 @@
+"""Typed options, and validation messages that name the key, the cause and the fix."""
+
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from procgen_kit.errors import InputError, suggest
+
+
+class Options(BaseModel):
+    """The keys that one part of an experiment file accepts. Any other key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name:
+            types = _leaf_types(cls.model_fields[info.field_name].annotation)
+            if bool not in types and types & {int, float}:
+                raise ValueError("should be a number")
+        return value
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def option_names(options: type[Options]) -> list[str]:
+    """The keys as a file spells them."""
+    return [field.alias or name for name, field in options.model_fields.items()]
+
+
+def parse_options(options: type[OptionsT], values: Any, key: str) -> OptionsT:
+    """Validate `values`, which stand at the dotted `key` of an experiment."""
+    try:
+        return options.model_validate(values)
+    except ValidationError as error:
+        # A union fails once for each member. The deepest failure is the one that was meant.
+        by_key: dict[str, str] = {}
+        for detail in sorted(error.errors(), key=lambda detail: -len(detail["loc"])):
+            path, owner = _locate(options, detail["loc"])
+            by_key.setdefault(".".join(filter(None, [key, *path])), _explain(detail, owner))
+        lines = [f"{place}: {cause}" if place else cause for place, cause in by_key.items()]
+        raise InputError("\n  and ".join(lines)) from None
+
+
+def as_mapping(value: Any, key: str) -> dict[str, Any]:
+    """A section of a file as a new dict. A section with nothing under it is empty."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise InputError(f"{key}: should hold indented 'key: value' lines, not {value!r:.60}.")
+    return dict(value)
+
+
+def _leaf_types(annotation: Any) -> set[type]:
+    if arguments := typing.get_args(annotation):
+        return set().union(*map(_leaf_types, arguments))
+    return {annotation} if isinstance(annotation, type) else set()
+
+
+def _locate(options: type[Options], location: tuple[Any, ...]) -> tuple[list[str], type[Options]]:
+    """The keys in pydantic's `location`, without its union tags, and the last key's class."""
+    path = [str(part) for part in location[:1]]
+    if len(location) > 1 and (field := options.model_fields.get(path[0])):
+        for nested in _leaf_types(field.annotation):
+            if issubclass(nested, Options):
+                rest, owner = _locate(nested, location[1:])
+                return path + rest, owner
+    return path, options
+
+
+def _explain(detail: ErrorDetails, owner: type[Options]) -> str:
+    given = detail["input"]
+    if detail["type"] == "extra_forbidden":
+        names = option_names(owner)
+        hint = suggest(str(detail["loc"][-1]), names) if names else " This section takes no keys."
+        return f"unknown key.{hint or ' `procgen-kit check` on a valid file shows every key.'}"
+    if detail["type"] == "missing":
+        return "is required but missing."
+    cause = detail["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if not detail["loc"]:
+        return f"{cause}."
+    hint = ""
+    if detail["type"] == "literal_error":
+        choices = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        hint = suggest(str(given), choices, list_up_to=0)
+    return f"{cause}, but is {given!r:.60}.{hint}"

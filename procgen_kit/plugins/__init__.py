@@ -1,0 +1,1 @@
+"""Finding the workspace's algorithms, models, envs and callbacks by name."""

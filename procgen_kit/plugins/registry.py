@@ -1,0 +1,132 @@
+"""Names for algorithms, models and envs. A file is imported only when its name is wanted."""
+
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from procgen_kit.errors import InputError, describe, suggest
+from procgen_kit.options import Options
+from procgen_kit.plugins import workspace
+
+Kind = Literal["algorithms", "models", "envs"]
+FactoryT = TypeVar("FactoryT", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    factory: Any
+    options: type[Options]
+    file: Path | None = None
+    summary: str = ""
+
+
+_plugins: dict[tuple[Kind, str], Plugin] = {}
+_broken: dict[Path, str] = {}
+
+
+def use_workspace(folder: Path) -> None:
+    if workspace.activate(folder):
+        _plugins.clear()
+        _broken.clear()
+
+
+def register(kind: Kind, name: str, factory: Any, options: type[Options], doc: str | None) -> None:
+    """Add a plug-in. The user's replaces a default one; two of the user's are an error."""
+    if not isinstance(name, str):
+        raise TypeError('the decorator needs a name, as in @register_model("my_model")')
+    stack = traceback.walk_stack(sys._getframe())
+    importing = next(frame for frame, _ in stack if frame.f_code.co_name == "<module>")
+    file = Path(importing.f_code.co_filename)
+    rival = _plugins.get((kind, name))
+    if rival and rival.file and rival.file != file:
+        if workspace.is_users(rival.file) == workspace.is_users(file):
+            raise InputError(f"'{name}' is also registered in {rival.file}. Rename one of them.")
+        if workspace.is_users(rival.file):
+            return
+    _plugins[kind, name] = Plugin(name, factory, options, file, (doc or "").partition("\n")[0])
+
+
+def registrar(kind: Kind, name: str, options: type[Options]) -> Callable[[FactoryT], FactoryT]:
+    def decorate(factory: FactoryT) -> FactoryT:
+        register(kind, name, factory, options, factory.__doc__)
+        return factory
+
+    if not isinstance(name, str):
+        decorate(name)
+    return decorate
+
+
+def find(kind: Kind, name: str) -> Plugin | None:
+    declaration = re.compile(rf"register\w*\(\s*(name\s*=\s*)?[\"']{re.escape(name)}[\"']".encode())
+    for module, file in _files(kind, declaration).items():
+        if not _load(module, file):
+            raise InputError(f"'{name}' is in {file}, which fails to load: {_broken[file]}")
+    if kind == "algorithms":
+        _load_custom_algorithms(name)
+    if (kind, name) not in _plugins:
+        load_all(kind)  # The name may be computed rather than spelled out.
+    return _plugins.get((kind, name))
+
+
+def require(kind: Kind, name: str) -> Plugin:
+    if plugin := find(kind, name):
+        return plugin
+    raise unknown(kind, name)
+
+
+def unknown(kind: Kind, name: str, more_names: tuple[str, ...] = ()) -> InputError:
+    hint = suggest(name, [*load_all(kind), *more_names])
+    message = f"there is no {kind[:-1]} called '{name}' in {workspace.root() / kind}.{hint}"
+    message += f" `procgen-kit list {kind}` shows the names."
+    return InputError("\n".join([message, *broken_files()]))
+
+
+def load_all(kind: Kind) -> dict[str, Plugin]:
+    for module, file in _files(kind, re.compile(b"register")).items():
+        _load(module, file)
+    if kind == "algorithms":
+        _load_custom_algorithms(None)
+    return {name: plugin for (its_kind, name), plugin in _plugins.items() if its_kind == kind}
+
+
+def broken_files() -> list[str]:
+    return [f"{file} fails to load: {cause}" for file, cause in _broken.items()]
+
+
+def _files(kind: Kind, pattern: re.Pattern[bytes]) -> dict[str, Path]:
+    modules = workspace.modules(kind).items()
+    return {module: file for module, file in modules if pattern.search(file.read_bytes())}
+
+
+def _load(module: str, file: Path) -> bool:
+    if file not in _broken:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            _broken[file] = str(error) if isinstance(error, InputError) else describe(error)
+    return file not in _broken
+
+
+def _load_custom_algorithms(wanted: str | None) -> None:
+    """Read CUSTOM_ALGORITHMS, which maps a name to a function that imports the class."""
+    file = workspace.find_file("algorithms/registry.py")
+    if not file or not _load("algorithms.registry", file):
+        return
+    for name, load in getattr(sys.modules["algorithms.registry"], "CUSTOM_ALGORITHMS", {}).items():
+        if wanted not in (name, None):
+            continue
+        try:
+            algorithm = load if isinstance(load, type) else load()
+        except Exception as error:
+            if wanted:
+                raise InputError(f"'{name}' in {file} fails to load: {describe(error)}") from None
+            _broken[Path(f"{file}: {name}")] = describe(error)
+        else:
+            summary = (algorithm.__doc__ or "").partition("\n")[0]
+            _plugins["algorithms", name] = Plugin(name, algorithm, Options, file, summary)

@@ -1,0 +1,24 @@
+"""What a trial's processes are told. It is plain data, so that no plug-in is ever pickled."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.experiment.trial import Trial, resolve_trial
+from procgen_kit.plugins.registry import use_workspace
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    experiment: dict[str, Any]
+    workspace: str
+    folder: str
+    threads: int
+    launch: str
+    """Names this command's interruption flag."""
+
+    def trial(self) -> Trial:
+        """Also makes the workspace importable in this process."""
+        use_workspace(Path(self.workspace))
+        return resolve_trial(self.name, self.experiment)

@@ -1,0 +1,61 @@
+"""RLlib's RLModule and Learner around a policy and its algorithm."""
+
+import math
+from typing import Any
+
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.rl_module.torch import TorchRLModule
+
+from procgen_kit import interruption
+from procgen_kit.checkpoints.checkpoint import Snapshot
+from procgen_kit.errors import RunError
+from procgen_kit.learning.batch import Batch
+from procgen_kit.seeding import derive_seed, random_state, seed_process, set_random_state
+from procgen_kit.trees import Tree, to_arrays
+
+
+class PolicyModule(TorchRLModule):
+    def setup(self) -> None:
+        settings: Any = self.model_config
+        trial = settings["job"].trial()
+        seed_process(derive_seed(trial.config.seed, "learner"))
+        self.policy = trial.make_policy(self.observation_space, self.action_space)
+
+
+class DenseLearner(TorchLearner):
+    def configure_optimizers(self) -> None:
+        trial = self.config.job.trial()  # type: ignore[attr-defined]
+        self.policy = self.module[DEFAULT_MODULE_ID].policy
+        self.algorithm = trial.algorithm(trial.config, self.policy, self.device)
+
+    def update(self, *, batch: Batch, timesteps: int) -> dict[str, float]:  # type: ignore[override]
+        try:
+            figures: dict[str, float] = self.algorithm._update(batch, timesteps)
+        except interruption.Interrupted:
+            figures = {}
+        losses = [float(value) for name, value in figures.items() if name.endswith("loss")]
+        is_sound = all(torch.isfinite(weight).all() for weight in self.policy.parameters())
+        if not is_sound or not all(map(math.isfinite, losses)):
+            raise RunError(
+                f"the loss stopped being finite after {timesteps:,} steps. No checkpoint was written"
+                " from that update. Look for NaN in the env's observations and rewards, lower lr,"
+                " or set grad_clip."
+            )
+        return figures
+
+    def weights(self) -> Tree:
+        return to_arrays(dict(self.policy.state_dict()))
+
+    def snapshot(self) -> Snapshot:
+        state = {"algorithm": self.algorithm._state(), "random": random_state()}
+        return Snapshot(dict(self.policy.state_dict()), state)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.policy.load_state_dict(snapshot.weights)
+        self.algorithm._restore(snapshot.state["algorithm"])
+        set_random_state(snapshot.state["random"])
+
+    def compute_loss_for_module(self, **kwargs: Any) -> Any:
+        raise NotImplementedError("the algorithm's own `learn` computes the loss")

@@ -1,0 +1,84 @@
+"""The run folder, format 1: `<local dir>/<experiment name>/<trial>/`."""
+
+import fcntl
+import json
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.checkpoints.files import replace_text
+from procgen_kit.errors import InputError
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.experiment.yaml_text import dump_yaml
+
+FORMAT_VERSION = 1
+RECORD, EXPERIMENT, ERROR = "run.json", "experiment.yaml", "error.txt"
+
+
+def experiment_folder(trial: Trial, local_dir: str | None) -> Path:
+    root = local_dir or trial.experiment.local_dir or "~/ray_results"
+    return Path(os.path.abspath(os.path.expanduser(root)), trial.name)
+
+
+@dataclass
+class RunFolder:
+    path: Path
+    record: dict[str, Any]
+    """The contents of run.json."""
+
+    @classmethod
+    def create(cls, parent: Path, requested: Trial, seed: int) -> "RunFolder":
+        """Always a new folder, so that no earlier run is overwritten."""
+        now = datetime.now()
+        parts = (requested.experiment.run, requested.label, f"{now:%Y-%m-%d_%H-%M-%S}")
+        stem = "_".join(re.sub(r"[^\w=,.-]+", "-", p, flags=re.ASCII)[:80] for p in parts if p)
+        path = parent / f"{stem}_{secrets.token_hex(2)}"
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            raise InputError(
+                f"results cannot be written to {parent}: {error.strerror}."
+                " Choose another folder with --local-dir."
+            ) from None
+        record = {
+            "format_version": FORMAT_VERSION,
+            "created": now.timestamp(),
+            "label": requested.label,
+            "seed": seed,
+            "launches": [],
+        }
+        return cls(path, record)
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        try:
+            record = json.loads((path / RECORD).read_bytes())
+            version = record["format_version"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path / RECORD} cannot be read: {error}") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}. Upgrade procgen-kit to read it.")
+        return cls(path, record)
+
+    def lock(self) -> None:
+        """Claim the folder until this process ends, however it ends."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise InputError(f"{self.path} is in use by a run that is still going.") from None
+        except OSError:
+            os.close(descriptor)  # Some network file systems have no locks.
+
+    def describe(self, requested: Trial, running: Trial, launch: dict[str, Any]) -> None:
+        """`requested` is what the file asks for. `running` has its seed and fits the machine."""
+        self.record["requested"] = requested.to_dict()
+        self.record["launches"].append(launch)
+        replace_text(self.path / EXPERIMENT, dump_yaml({running.name: running.to_dict()}))
+        replace_text(self.path / RECORD, json.dumps(self.record, indent=2) + "\n")
+        (self.path / ERROR).unlink(missing_ok=True)

@@ -1,0 +1,84 @@
+"""Running trials under Tune, with our display in place of its own."""
+
+import dataclasses
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from procgen_kit.experiment.machine import Machine, threads_for
+from procgen_kit.plugins import workspace
+from procgen_kit.rllib.algorithm import DenseAlgorithm
+from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.kept_run import TrialError
+from procgen_kit.runs.planning import Run
+from procgen_kit.runtime.signals import Signals
+from procgen_kit.runtime.workers import interrupt_launch, silence_ray
+from procgen_kit.tracking.progress import ProgressDisplay
+
+_SECONDS_TO_SAVE = 60
+"""After a signal, how long trials get before they are ended without a last checkpoint."""
+
+
+class _Observer(tune.Callback):
+    """Feeds the display, keeps each failure, and passes a signal on to the trials."""
+
+    def __init__(self, display: ProgressDisplay, signals: Signals, launch: str) -> None:
+        self.errors: dict[Path, str] = {}
+        self._display, self._signals, self._launch = display, signals, launch
+        self._awaited: list[Any] | None = None
+        self._deadline = 0.0
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        self._display.update(trial.config["folder"], result)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        text = str(trial.get_pickled_error() or trial.get_error())
+        self.errors[Path(trial.config["folder"])] = TrialError.text_in(text) or text
+        self._display.fail(trial.config["folder"])
+
+    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+        if not self._signals.received:
+            return
+        if self._awaited is None:
+            interrupt_launch(self._launch)
+            self._awaited = [trial for trial in trials if trial.status == "RUNNING"]
+            self._deadline = time.monotonic() + _SECONDS_TO_SAVE
+        is_saving = any(trial.status == "RUNNING" for trial in self._awaited)
+        if not is_saving or time.monotonic() > self._deadline:
+            raise _WoundDownError
+
+
+class _WoundDownError(Exception):
+    """Leaves Tune's loop, so that trials which have not begun do not."""
+
+
+def run_trials(
+    runs: Sequence[Run], machine: Machine, scratch: Path, display: ProgressDisplay, signals: Signals
+) -> dict[Path, str]:
+    """Returns the error of each run that failed, by its folder."""
+    silence_ray()
+    launch = f"procgen-kit-{secrets.token_hex(8)}"
+    experiments = []
+    for run in runs:
+        trial = run.trial
+        threads = threads_for(trial, machine, len(runs))
+        job = Job(
+            trial.name, trial.to_dict(), str(workspace.root()), str(run.folder), threads, launch
+        )
+        experiments.append(
+            tune.Experiment(
+                "trials", DenseAlgorithm, config=dataclasses.asdict(job), storage_path=str(scratch)
+            )
+        )
+    observer = _Observer(display, signals, launch)
+    try:
+        tune.run(experiments, callbacks=[observer], verbose=0, raise_on_failed_trial=False)  # type: ignore[arg-type]
+    except _WoundDownError:
+        pass
+    return observer.errors

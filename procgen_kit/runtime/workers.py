@@ -1,0 +1,39 @@
+"""What each of a launch's Ray processes sets up: quiet logs, and an ear for interruption."""
+
+import functools
+import logging
+import threading
+import time
+import warnings
+
+from ray.experimental import internal_kv
+
+from procgen_kit import interruption
+
+_POLL_SECONDS = 0.2
+
+
+def silence_ray() -> None:
+    """The kit reports failures itself. A plug-in's own prints and warnings still show."""
+    for name in ("ray", *logging.root.manager.loggerDict):
+        if name.partition(".")[0] == "ray":
+            logging.getLogger(name).disabled = True
+    logging.getLogger("ray").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+
+
+def interrupt_launch(launch: str) -> None:
+    internal_kv._internal_kv_put(launch, "interrupted")
+
+
+@functools.cache
+def join_launch(launch: str) -> None:
+    """An actor that is busy takes no calls, so it watches a flag in Ray's key-value store."""
+
+    def watch() -> None:
+        while not internal_kv._internal_kv_exists(launch):
+            time.sleep(_POLL_SECONDS)
+        interruption.request()
+
+    silence_ray()
+    threading.Thread(target=watch, name="interruption", daemon=True).start()

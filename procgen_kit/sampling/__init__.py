@@ -1,0 +1,1 @@
+"""Playing a policy in a vector env and filling dense arrays. Imports no Ray."""

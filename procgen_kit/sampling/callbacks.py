@@ -1,0 +1,57 @@
+"""Hooks into training, which the workspace's callbacks.py overrides."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from procgen_kit.learning.batch import Batch
+from procgen_kit.trees import Tree
+
+EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end")
+HOOKS = (*EPISODE_HOOKS, "on_sample_end", "on_train_result")
+
+
+@dataclass
+class Episode:
+    """One episode in one env, so far."""
+
+    env_index: int
+    """Among the envs of its runner."""
+    level_seed: int | None
+    total_reward: float = 0.0
+    """The game's own reward, before any wrapper, clipping or scaling."""
+    length: int = 0
+    """In game steps."""
+    last_observation: Tree = None
+    last_action: Tree = None
+    last_reward: float = 0.0
+    last_info: dict[str, Any] = field(default_factory=dict)
+    user_data: dict[str, Any] = field(default_factory=dict)
+    """Yours, for the life of the episode."""
+    custom_metrics: dict[str, float] = field(default_factory=dict)
+    """Each appears in the results as `custom_metrics/<name>_mean`, `_min` and `_max`."""
+
+
+class Callbacks:
+    """Hooks get keyword arguments; accept `**kwargs`. One that is not overridden is never called.
+
+    All but `on_train_result` run in the runners, each of which has its own instance.
+    """
+
+    def on_episode_start(self, *, episode: Episode, **kwargs: Any) -> None:
+        """After the reset."""
+
+    def on_episode_step(self, *, episode: Episode, **kwargs: Any) -> None:
+        """After each step of each env. This is Python on the hot path, so keep it short."""
+
+    def on_episode_end(self, *, episode: Episode, **kwargs: Any) -> None:
+        """After the last step."""
+
+    def on_sample_end(self, *, samples: Batch, **kwargs: Any) -> None:
+        """When a runner has filled its share of a batch."""
+
+    def on_train_result(self, *, result: dict[str, Any], **kwargs: Any) -> None:
+        """After each iteration. What you add to `result` is written with it."""
+
+
+def overrides(callbacks: Callbacks, hook: str) -> bool:
+    return getattr(type(callbacks), hook) is not getattr(Callbacks, hook)

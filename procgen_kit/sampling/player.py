@@ -1,0 +1,112 @@
+"""A policy playing a vector env. Training and rollout both go through here."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from procgen_kit.environments.spaces import zeros
+from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
+from procgen_kit.learning.config import SamplingConfig
+from procgen_kit.learning.policy import Policy
+from procgen_kit.sampling.actions import action_converter
+from procgen_kit.sampling.callbacks import EPISODE_HOOKS, Callbacks, Episode, overrides
+from procgen_kit.trees import Tree, put, take, to_arrays, to_tensors
+
+
+class Move(NamedTuple):
+    """One step of some envs."""
+
+    actions: Tree
+    extras: dict[str, Tree]
+    step: Step
+    ended: Rows
+    """These envs need `begin` before they move again."""
+
+
+class Outcome(NamedTuple):
+    """A finished episode."""
+
+    total_reward: float
+    length: int
+    level_seed: int | None
+    custom_metrics: dict[str, float]
+
+
+class Player:
+    def __init__(
+        self,
+        env: VectorEnv,
+        policy: Policy,
+        config: SamplingConfig,
+        device: torch.device,
+        callbacks: Callbacks,
+    ) -> None:
+        self.env = env
+        self.observations = zeros(env.observation_space, env.num_envs)
+        self._policy, self._config, self._device = policy, config, device
+        self._convert = action_converter(env.action_space, config)
+        self._actions_taken = np.zeros(env.num_envs, np.int64)
+        self._callbacks = callbacks
+        self._hooks = {hook for hook in EPISODE_HOOKS if overrides(callbacks, hook)}
+        self._episodes: dict[int, Episode] = {}
+
+    def begin(self, rows: Rows) -> None:
+        meter = self.env._meter
+        meter.returns[rows] = meter.lengths[rows] = self._actions_taken[rows] = 0
+        put(self.observations, rows, self.env.reset(rows))
+        for row in rows.tolist() if self._hooks else ():
+            first = take(take(self.observations, [row]), 0)
+            self._episodes[row] = Episode(row, self._level_seed(row), last_observation=first)
+            if "on_episode_start" in self._hooks:
+                self._callbacks.on_episode_start(episode=self._episodes[row])
+
+    def move(self, rows: Rows) -> Move:
+        index = slice(None) if len(rows) == self.env.num_envs else rows  # A slice copies less.
+        with torch.no_grad():
+            seen = to_tensors(take(self.observations, index), self._device)
+            actions, extras = to_arrays(self._policy.act(seen, self._config.explore))
+        env_actions = self._convert(actions)
+        step = self.env.step(env_actions, rows)
+        put(self.observations, index, step.observations)
+
+        truncated = step.truncated
+        if self._config.horizon:
+            self._actions_taken[index] += 1
+            truncated = truncated | (self._actions_taken[index] >= self._config.horizon)
+        step = step._replace(truncated=truncated & ~step.terminated)
+        ends = step.terminated | truncated
+        if self._hooks:
+            self._call_hooks(rows, env_actions, step, ends)
+        return Move(actions, extras, step, rows[ends])
+
+    def outcome(self, row: int) -> Outcome:
+        """Of the episode that has just ended in this env."""
+        meter = self.env._meter
+        metrics = self._episodes[row].custom_metrics if self._hooks else {}
+        return Outcome(
+            float(meter.returns[row]),
+            int(meter.lengths[row]),
+            self._level_seed(row),
+            {name: float(value) for name, value in metrics.items()},
+        )
+
+    def _level_seed(self, row: int) -> int | None:
+        seeds = self.env._meter.level_seeds
+        return None if seeds is None else int(seeds[row])
+
+    def _call_hooks(self, rows: Rows, actions: Tree, step: Step, ends: Tree) -> None:
+        every_step = "on_episode_step" in self._hooks
+        for at in range(len(rows)) if every_step else np.flatnonzero(ends).tolist():
+            row = int(rows[at])
+            episode = self._episodes[row]
+            episode.total_reward = float(self.env._meter.returns[row])
+            episode.length = int(self.env._meter.lengths[row])
+            episode.last_observation = take(step.observations, at)
+            episode.last_action = take(actions, at)
+            episode.last_reward = float(step.rewards[at])
+            episode.last_info = take(dict(step.info), at)
+            if every_step:
+                self._callbacks.on_episode_step(episode=episode)
+            if ends[at] and "on_episode_end" in self._hooks:
+                self._callbacks.on_episode_end(episode=episode)

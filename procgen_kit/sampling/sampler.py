@@ -1,0 +1,117 @@
+"""Filling a batch within a budget of game steps."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from procgen_kit import interruption
+from procgen_kit.environments.spaces import zeros
+from procgen_kit.environments.vector_env import BudgetSpent
+from procgen_kit.learning.batch import Batch
+from procgen_kit.sampling.callbacks import Callbacks, overrides
+from procgen_kit.sampling.player import Move, Outcome, Player
+from procgen_kit.trees import Tree, put, take, to_tensors, tree_map
+
+
+@dataclass
+class Sample:
+    batch: Batch | None = None
+    """None if not even one step of the whole vector was played."""
+    game_steps: int = 0
+    outcomes: list[Outcome] = field(default_factory=list)
+    budget_spent: bool = False
+    """A wrapper needed more game steps than were left, so sampling cannot go on."""
+
+
+class _Recorder:
+    """The arrays of one batch, allocated once and filled row by row."""
+
+    def __init__(self, player: Player, steps: int) -> None:
+        space = player.env.observation_space
+        self.steps, self.filled = steps, 0
+        self._observations = zeros(space, steps + 1, player.env.num_envs)
+        self._timeouts = [zeros(space, 0)]
+        self._columns: Tree = None
+        self.observe(player.observations)
+
+    def observe(self, observations: Tree) -> None:
+        put(self._observations, self.filled, observations)
+
+    def record(self, move: Move, observations: Tree) -> None:
+        row = {
+            "actions": move.actions,
+            "rewards": np.asarray(move.step.rewards, np.float32),
+            "terminated": move.step.terminated,
+            "truncated": move.step.truncated,
+            "extras": move.extras,
+        }
+        if self._columns is None:
+            self._columns = tree_map(lambda a: np.empty((self.steps, *a.shape), a.dtype), row)
+        put(self._columns, self.filled, row)
+        if len(move.ended) and move.step.truncated.any():
+            self._timeouts.append(take(observations, move.step.truncated))
+        self.filled += 1
+        self.observe(observations)
+
+    def batch(self) -> Batch | None:
+        if not self.filled:
+            return None
+        arrays = take(self._columns, slice(self.filled))
+        arrays["observations"] = take(self._observations, slice(self.filled + 1))
+        arrays["timeout_observations"] = tree_map(lambda *a: np.concatenate(a), *self._timeouts)
+        return Batch(**to_tensors(arrays))
+
+
+class Sampler:
+    """Episodes run on from one call to the next."""
+
+    def __init__(self, player: Player, callbacks: Callbacks) -> None:
+        self.player = player
+        self._callbacks = callbacks
+        self._rows = np.arange(player.env.num_envs)
+        self._has_begun = False
+
+    def sample(self, steps: int, budget: float) -> Sample:
+        """Up to `steps` steps of every env, at a cost of at most `budget` game steps."""
+        meter, sample = self.player.env._meter, Sample()
+        start, meter.limit = meter.total, meter.total + budget
+        recorder = None
+        try:
+            if not self._has_begun:
+                self.player.begin(self._rows)
+                self._has_begun = True
+            recorder = _Recorder(self.player, steps)
+            self._fill(recorder, sample.outcomes)
+        except BudgetSpent:
+            sample.budget_spent = True
+        sample.batch = recorder.batch() if recorder else None
+        sample.game_steps = meter.total - start
+        if sample.batch and overrides(self._callbacks, "on_sample_end"):
+            self._callbacks.on_sample_end(samples=sample.batch)
+        return sample
+
+    def _fill(self, recorder: _Recorder, outcomes: list[Outcome]) -> None:
+        player, meter = self.player, self.player.env._meter
+        while recorder.filled < recorder.steps and not interruption.due():
+            affordable = int(min(len(self._rows), meter.limit - meter.total))
+            if not affordable:
+                return
+            move = player.move(self._rows[:affordable])
+            # The budget's last few steps may not fill a row. They are played but not learnt from.
+            is_whole = affordable == len(self._rows)
+            if is_whole:
+                recorder.record(move, player.observations)
+            if len(move.ended):
+                outcomes.extend(map(player.outcome, move.ended.tolist()))
+                player.begin(move.ended)
+                if is_whole:
+                    recorder.observe(player.observations)
+
+
+def share_budget(budget: float, runners: int, envs_each: int) -> list[float]:
+    """Split the steps that are left so that all runners can play equally many whole rows."""
+    if budget == np.inf:
+        return [budget] * runners
+    rows, rest = divmod(int(budget), runners * envs_each)
+    extra = np.clip(rest - envs_each * np.arange(runners), 0, envs_each)
+    return [rows * envs_each + int(steps) for steps in extra]

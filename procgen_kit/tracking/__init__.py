@@ -1,0 +1,1 @@
+"""What a run reports: results, result files and the progress display."""

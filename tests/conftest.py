@@ -1,0 +1,25 @@
+import pytest
+from helpers import ROOT
+
+from procgen_kit import interruption
+from procgen_kit.plugins.registry import use_workspace
+from procgen_kit.runtime.settings import apply_ray_settings
+
+apply_ray_settings()
+use_workspace(ROOT)
+
+
+@pytest.fixture(autouse=True)
+def _clean_process(monkeypatch):
+    use_workspace(ROOT)
+    monkeypatch.setattr(interruption, "_requested", False)
+    monkeypatch.setattr(interruption, "_deadline", float("inf"))
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    """An empty workspace over the default one, active in this process."""
+    folder = tmp_path / "my workspace"
+    folder.mkdir()
+    use_workspace(folder)
+    return folder

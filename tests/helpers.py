@@ -1,0 +1,131 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from gymnasium import spaces
+
+from procgen_kit.api import Callbacks, Simulator, Step
+from procgen_kit.experiment.loading import resolve_document
+from procgen_kit.sampling.player import Player
+from procgen_kit.sampling.sampler import Sampler
+from procgen_kit.seeding import seed_process
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "tests" / "data"
+STARTER = ROOT / "experiments" / "procgen-starter-example.yaml"
+KIT = [sys.executable, "-m", "procgen_kit"]
+CPU = torch.device("cpu")
+SMALL_PPO = {
+    "num_envs_per_env_runner": 8,
+    "train_batch_size": 256,
+    "minibatch_size": 128,
+    "num_epochs": 1,
+    "model": {"fcnet_hiddens": [8]},
+}
+
+
+def write(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(textwrap.dedent(text))
+    importlib.invalidate_caches()
+    return file
+
+
+def experiment(env="CartPole-v1", run="PPO", stop=None, top=None, **config):
+    return {"env": env, "run": run, "stop": stop, "config": config, **(top or {})}
+
+
+def write_experiments(folder, **experiments):
+    return write(folder / "experiment.yaml", yaml.safe_dump(experiments, sort_keys=False))
+
+
+def make_trial(*args, **kwargs):
+    return resolve_document({"test": experiment(*args, **kwargs)}, [], [])[0]
+
+
+def kit(*arguments, cwd=ROOT, status=0, env=None):
+    return run([*KIT, *arguments], cwd=cwd, status=status, env=env)
+
+
+def run(command, cwd=ROOT, status=0, env=None):
+    environment = os.environ | {key: str(value) for key, value in (env or {}).items()}
+    process = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert process.returncode == status, process.stdout + process.stderr
+    return process
+
+
+def results(folder):
+    """The lines of the one result.json below `folder`."""
+    (file,) = Path(folder).rglob("result.json")
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def newest_checkpoint(folder):
+    return max(Path(folder).rglob("checkpoint_[0-9]*"), key=lambda path: path.name)
+
+
+class Loop:
+    """A trial's sampling and learning, without Ray."""
+
+    def __init__(self, trial, env=None, callbacks=None, seed=0, device=CPU):
+        seed_process(seed)
+        callbacks, config = callbacks or Callbacks(), trial.config
+        self.trial = trial
+        self.env = env or trial.make_env([1000 * seed + i for i in range(config.num_envs)])
+        self.policy = trial.make_policy(self.env.observation_space, self.env.action_space).to(
+            device
+        )
+        self.algorithm = trial.algorithm(config, self.policy, device)
+        self.sampler = Sampler(Player(self.env, self.policy, config, device, callbacks), callbacks)
+        self.timesteps, self.outcomes = 0, []
+
+    def sample(self, steps=None, budget=float("inf")):
+        steps = steps or self.trial.config.train_batch_size // self.env.num_envs
+        sample = self.sampler.sample(steps, budget)
+        self.outcomes += sample.outcomes
+        return sample
+
+    def train(self, iterations=1):
+        for _ in range(iterations):
+            sample = self.sample()
+            figures = self.algorithm._update(sample.batch, self.timesteps)
+            self.timesteps += sample.game_steps
+        return figures
+
+    def mean_return(self, episodes=50):
+        return np.mean([outcome.total_reward for outcome in self.outcomes[-episodes:]])
+
+
+class Counting(Simulator):
+    """Observes its step count and pays 1. Env i ends after lengths[i] steps; odd ones time out."""
+
+    def __init__(self, lengths, action_space=None):
+        observed = spaces.Box(0, np.inf, (1,), np.float32)
+        super().__init__(len(lengths), observed, action_space or spaces.Discrete(2))
+        self.lengths, self.count = np.array(lengths), np.zeros(len(lengths), np.float32)
+
+    def reset(self, rows):
+        self.count[rows] = 0
+        return self.count[rows, None]
+
+    def simulate(self, actions, rows):
+        assert (self.count[rows] < self.lengths[rows]).all(), "stepped after its end"
+        self.actions = actions
+        self.count[rows] += 1
+        ended, odd = self.count[rows] == self.lengths[rows], rows % 2 == 1
+        info = {"count": self.count[rows]}
+        return Step(self.count[rows, None], np.ones(len(rows)), ended & ~odd, ended & odd, info)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import make_trial
+
+from procgen_kit.errors import InputError
+
+FRAMES = spaces.Box(0, 255, (64, 64, 3), np.uint8)
+
+
+def policy(model, space=FRAMES):
+    return make_trial(model=model).make_policy(space, spaces.Discrete(15))
+
+
+def size(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def test_impala_cnn_has_the_published_size():
+    assert size(policy({"custom_model": "impala_cnn_torch"})) == 626_256
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 3), (64, 64, 12), (45, 70, 1)])
+@pytest.mark.parametrize(
+    ("model", "width"),
+    [
+        ({"custom_model": "impala_cnn_torch", "channels": [4, 8], "hidden_size": 20}, 20),
+        ({"custom_model": "my_vision_network", "custom_model_config": {"hidden_size": 9}}, 9),
+        ({"custom_model": "mlp", "fcnet_hiddens": [7, 5]}, 5),
+        ({"conv_filters": [[4, [5, 3], 2], [6, 3, [1, 2]]], "head_fcnet_hiddens": [11]}, 11),
+        ({"conv_filters": [[4, 8, 4], [6, 4, 2], [3, 2, 1]], "conv_padding": True}, 512),
+        ({}, 512),
+    ],
+)
+def test_options_shape_the_network(model, width, shape):
+    encoder = policy(model, spaces.Box(0, 255, shape, np.uint8)).encoder
+    frames = torch.randint(256, (3, *shape), dtype=torch.uint8)
+    assert encoder(frames).shape == (3, width)
+
+
+def test_policy_and_value_share_the_model_for_images_unless_told_otherwise():
+    vector = spaces.Box(-1, 1, (4,))
+    assert policy({}).value_encoder is None
+    assert policy({}, vector).value_encoder is not None
+    assert policy({"vf_share_layers": False}).value_encoder is not None
+    assert policy({"vf_share_layers": True}, vector).value_encoder is None
+
+
+@pytest.mark.parametrize(
+    ("model", "space", "message"),
+    [
+        ({"conv_filters": [[4, 8, 8], [4, 9, 1]]}, FRAMES, "layer 2 has a kernel of 9"),
+        ({"fcnet_hiddens": [4]}, FRAMES, "fcnet_hiddens has no effect"),
+        ({"custom_model": "impala_cnn_torch"}, spaces.Box(-1, 1, (4,)), "needs images"),
+    ],
+)
+def test_a_model_that_does_not_suit_the_env_is_refused(model, space, message):
+    with pytest.raises(InputError, match=message):
+        policy(model, space)

@@ -1,0 +1,53 @@
+import re
+import sys
+import sysconfig
+import tomllib
+import zipfile
+
+import pytest
+from helpers import ROOT, run, write
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from procgen_kit.cli.init import CONTENTS
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder])
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_one_package_that_carries_the_workspace(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"procgen_kit"}
+    assert {name.split("/")[2] for name in names if "/default_workspace/" in name} == set(CONTENTS)
+
+
+def test_the_wheel_trains_and_rolls_out_in_an_empty_folder(wheel, tmp_path):
+    venv, empty = tmp_path / "venv", tmp_path / "empty"
+    empty.mkdir()
+    run([sys.executable, "-m", "venv", "--without-pip", venv])
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    run([*pip, "install", "--no-deps", "--no-index", wheel])
+    # Borrow the dependencies. A plain path does not bring in the checkout's own .pth file.
+    write(next(venv.glob("lib/*/site-packages")) / "deps.pth", sysconfig.get_path("purelib"))
+
+    command, starter = venv / "bin/procgen-kit", "experiments/procgen-starter-example.yaml"
+    shorten = ["--set", "stop.timesteps_total=512", "--set", "config.num_env_runners=1"]
+    run([command, "train", "-f", starter, *shorten, "--local-dir", "out"], cwd=empty)
+    assert "Episode #0" in run([command, "rollout", "out", "--episodes", 1], cwd=empty).stdout
+    run([command, "init", "mine"], cwd=empty)
+    assert wheel.name in (empty / "mine/requirements.txt").read_text()
+
+
+def test_requirements_pin_every_dependency():
+    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line]
+    pins = [re.fullmatch(r"([\w.-]+)==([\w.]+)(;.*)?", line) for line in lines if line[0] != "#"]
+    versions = {canonicalize_name(pin[1]): pin[2] for pin in pins}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for need in map(
+        Requirement, project["dependencies"] + project["optional-dependencies"]["test"]
+    ):
+        assert versions[canonicalize_name(need.name)] in need.specifier

@@ -1,0 +1,47 @@
+"""What procgen_kit/rllib and procgen_kit/runtime assume of Ray. Look here first on an upgrade."""
+
+import inspect
+
+from ray._private import ray_constants, services, utils
+from ray._private.node import Node
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.env.env_runner import EnvRunner
+
+from procgen_kit.rllib.algorithm import DenseAlgorithm
+from procgen_kit.rllib.learner import DenseLearner
+from procgen_kit.rllib.runner import DenseEnvRunner
+
+
+def test_our_classes_are_complete_rllib_classes():
+    for ours, theirs in (
+        (DenseAlgorithm, Algorithm),
+        (DenseLearner, Learner),
+        (DenseEnvRunner, EnvRunner),
+    ):
+        assert issubclass(ours, theirs)
+        assert not inspect.isabstract(ours)
+
+
+def test_the_private_names_that_we_set_or_override_exist():
+    assert AlgorithmConfig()._dont_auto_sync_env_runner_states is False
+    assert "self.restore_env_runners(" in inspect.getsource(Algorithm._run_one_training_iteration)
+    assert "self.configure_optimizers()" in inspect.getsource(Learner.build)
+
+
+def test_start_up_goes_through_the_names_that_we_replace():
+    head = inspect.getsource(Node.start_head_processes)
+    assert "self.start_api_server(" in head
+    assert "self.start_monitor()" in head
+    assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
+    assert "utils.set_sigterm_handler(" in inspect.getsource(Node._register_shutdown_hooks)
+    assert callable(utils.get_num_cpus)
+
+
+def test_our_settings_keep_ray_on_loopback_with_authentication():
+    from ray._raylet import AuthenticationMode, get_authentication_mode
+
+    assert not ray_constants.ENABLE_RAY_CLUSTER
+    assert services.get_node_ip_address() == "127.0.0.1"
+    assert get_authentication_mode() == AuthenticationMode.TOKEN

@@ -1,0 +1,158 @@
+"""Whole runs through the command line, under Ray."""
+
+import csv
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
+
+ENV = """
+    import gymnasium, numpy as np
+    from procgen_kit.api import Options, register_env
+
+    class CorridorOptions(Options):
+        length: int = 5
+
+    @register_env("corridor", CorridorOptions)
+    class Corridor(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 100, (1,))
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def __init__(self, options):
+            self.length = options.length
+
+        def reset(self, *, seed=None, options=None):
+            self.steps = 0
+            return np.zeros(1), {}
+
+        def step(self, action):
+            self.steps += 1
+            return np.ones(1), float(action), self.steps == self.length, False, {}
+"""
+MODEL = """
+    from torch import nn
+    from procgen_kit.api import register_model
+
+    @register_model("tiny")
+    def tiny(space, options):
+        return nn.Linear(1, 4)
+"""
+ALGORITHM = """
+    from algorithms.policy_gradient.ppo import PPO
+    from procgen_kit.api import register_algorithm
+
+    @register_algorithm("LoudPPO")
+    class LoudPPO(PPO):
+        def learn(self, batch):
+            return super().learn(batch) | {"envs": batch.rewards.shape[1]}
+"""
+CALLBACKS = """
+    import os
+    from procgen_kit.api import Callbacks
+
+    class CustomCallbacks(Callbacks):
+        def on_episode_end(self, *, episode, **kwargs):
+            episode.custom_metrics["pid"] = os.getpid()
+            if episode.level_seed is not None:
+                with open(f"levels-{os.getpid()}", "a") as log:
+                    print(episode.level_seed, file=log)
+
+        def on_train_result(self, *, result, **kwargs):
+            if result["training_iteration"] > 1:
+                result["late"] = 7
+"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a workspace")
+    write(folder / "envs/corridor.py", ENV)
+    write(folder / "models/tiny.py", MODEL)
+    write(folder / "algorithms/loud.py", ALGORITHM)
+    write(folder / "callbacks.py", CALLBACKS)
+    own = {"model": {"custom_model": "tiny"}, "env_config": {"length": 4}, "lr": 0.1, "seed": 0}
+    file = write_experiments(
+        folder,
+        own=experiment(
+            "corridor", "LoudPPO", {"timesteps_total": 3001}, num_env_runners=2, **SMALL_PPO | own
+        ),
+        levels=experiment(
+            "procgen_env_wrapper",
+            "custom/CustomRandomAgent",
+            {"training_iteration": 3},
+            {"checkpoint_freq": 1, "keep_checkpoints_num": 2},
+            env_config={"env_name": "bossfight"},
+            num_env_runners=2,
+            num_envs_per_env_runner=4,
+            train_batch_size=800,
+        ),
+    )
+    return folder, kit("train", "-f", file, "--local-dir", "out", cwd=folder)
+
+
+def test_a_users_plug_ins_learn_in_remote_runners(trained):
+    rows = results(trained[0] / "out/own")
+    metrics = rows[-2]["custom_metrics"]
+    assert len({metrics["pid_min"], metrics["pid_max"], rows[-2]["pid"]}) == 3
+    assert rows[0]["learners"]["default_policy"]["envs"] == 16
+    assert rows[0]["episode_reward_mean"] < 2.5 < 3.5 < rows[-1]["episode_reward_mean"]
+
+
+def test_the_run_ends_exactly_at_its_budget(trained):
+    rows = results(trained[0] / "out/own")
+    assert [row["timesteps_total"] for row in rows] == [*range(256, 3001, 256), 3001]
+    assert [row["training_iteration"] for row in rows] == list(range(1, 13))
+    assert [row["done"] for row in rows] == [False] * 11 + [True]
+    assert rows[-1]["num_env_steps_sampled_lifetime"] == 3001
+    assert rows[-1]["env_runners"]["episode_return_mean"] == rows[-1]["episode_reward_mean"]
+
+
+def test_runners_see_different_levels(trained):
+    first, second = (set(log.read_text().split()) for log in trained[0].glob("levels-*"))
+    assert len(first) > 5
+    assert not first & second
+
+
+def test_the_folder_describes_the_run(trained):
+    (folder,) = (trained[0] / "out/levels").iterdir()
+    record = json.loads((folder / "run.json").read_text())
+    assert record["requested"]["config"]["seed"] is None
+    assert f"seed: {record['seed']}\n" in (folder / "experiment.yaml").read_text()
+    assert "--local-dir out" in record["launches"][0]["command"]
+    assert "torch" in record["launches"][0]["packages"]
+    assert sorted(path.name[-1] for path in folder.glob("checkpoint_*")) == ["2", "3"]
+    table = list(csv.DictReader((folder / "progress.csv").read_text().splitlines()))
+    assert [row["late"] for row in table] == ["", "7", "7"]
+    assert any(folder.glob("events.out.tfevents.*"))
+
+
+def test_the_output_is_the_kits_own(trained):
+    folder, process = trained
+    assert all(line.startswith("Note: ") for line in process.stderr.splitlines()), process.stderr
+    assert "steps/s" in process.stdout
+    assert "pid=" not in process.stdout
+    assert f"Checkpoint: {newest_checkpoint(folder / 'out/own')}" in process.stdout
+    assert process.stdout.splitlines()[-1].startswith("Next: ")
+
+
+def test_a_users_plug_ins_roll_out(trained):
+    process = kit("rollout", "out/own", "--config", '{"explore": false}', cwd=trained[0])
+    assert "Episode #4: reward: 4.0 steps: 4" in process.stdout
+
+
+def test_the_same_seed_gives_the_same_weights(tmp_path):
+    def procgen(seed):
+        config = SMALL_PPO | {"model": {"custom_model": "my_vision_network"}, "seed": seed}
+        return experiment("procgen_env_wrapper", stop={"training_iteration": 2}, **config)
+
+    def weights(name):
+        return safetensors.torch.load_file(
+            newest_checkpoint(tmp_path / name) / "policy.safetensors"
+        )
+
+    file = write_experiments(tmp_path, a=procgen(5), b=procgen(5), c=procgen(6))
+    kit("train", "-f", file, "--local-dir", tmp_path)
+    torch.testing.assert_close(weights("a"), weights("b"), atol=0, rtol=0)
+    assert not torch.equal(weights("a")["action_head.weight"], weights("c")["action_head.weight"])
