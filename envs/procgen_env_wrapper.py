@@ -8,14 +8,13 @@ from gymnasium import spaces
 from pydantic import NonNegativeInt, model_validator
 
 from envs.procgen_games import GAMES, Mode
+from envs.sequential_levels import LEVELS, SequentialLevels
 from procgen_kit.api import EnvPoolEnvs, Options, VectorEnv, register_vector_env
 
 if TYPE_CHECKING:
     GameName = str
 else:
     GameName = Literal[tuple(GAMES)]
-
-_LEVELS = 2**31 - 1
 
 
 class ProcgenOptions(Options):
@@ -50,8 +49,8 @@ class ProcgenOptions(Options):
                 f"{self.env_name} has no distribution_mode '{self.distribution_mode}'."
                 f" Choose from: {', '.join(modes)}"
             )
-        if self.start_level + self.num_levels > _LEVELS:
-            raise ValueError(f"start_level + num_levels should be at most {_LEVELS}")
+        if self.start_level + self.num_levels > LEVELS:
+            raise ValueError(f"start_level + num_levels should be at most {LEVELS}")
         if self.distribution_mode == "exploration" and (self.num_levels or self.start_level):
             raise ValueError(
                 "exploration mode is one fixed level. Remove num_levels and start_level"
@@ -66,8 +65,9 @@ def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     game, mode = settings.pop("env_name"), settings.pop("distribution_mode")
     if options.start_level and not options.num_levels:
         # The games would ignore start_level and draw from every level.
-        settings["num_levels"] = max(1, _LEVELS - options.start_level)
-    env = EnvPoolEnvs(
+        settings["num_levels"] = max(1, LEVELS - options.start_level)
+    pool = SequentialLevels if settings.pop("use_sequential_levels") else EnvPoolEnvs
+    env = pool(
         f"{game.capitalize()}{mode.capitalize()}-v0",
         settings | {"channel_first": False},
         seeds,

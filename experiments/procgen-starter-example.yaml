@@ -11,7 +11,7 @@ procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<tr
   run: PPO                    # See `procgen-kit list algorithms`.
 
   stop:                       # The first of these to be reached ends the run.
-    timesteps_total: 307200   # Game steps. Never exceeded.
+    timesteps_total: 245760   # Game steps. Never exceeded.
     time_total_s: 260         # A slower machine stops here instead.
     # episode_reward_mean: 7
 

@@ -1,4 +1,6 @@
-"""A plain convolutional network, laid out by `conv_filters`."""
+"""A plain convolutional network, laid out by `conv_filters` as in RLlib."""
+
+from typing import Literal
 
 from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
@@ -8,19 +10,18 @@ from models.layers import ACTIVATIONS, Activation, dense_layers, orthogonal
 from procgen_kit.api import InputError, Options, frames_to_float, register_model
 
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+Filter = tuple[PositiveInt, Size, Size] | tuple[PositiveInt, Size, Size, Literal["same", "valid"]]
+NATURE_FILTERS: list[Filter] = [(32, 8, 4, "valid"), (64, 4, 2, "valid"), (64, 3, 1, "valid")]
 
 
 class ConvOptions(Options):
-    conv_filters: list[tuple[PositiveInt, Size, Size]] = Field(
-        [(32, 8, 4), (64, 4, 2), (64, 3, 1)], min_length=1
-    )
-    """`[channels, kernel, stride]` for each layer. The default is the Nature CNN's."""
+    conv_filters: list[Filter] | None = Field(None, min_length=1)
+    """`[channels, kernel, stride]` for each layer, and optionally its padding: `same` by default,
+    but `valid` for the last. Null is the Nature CNN."""
     conv_activation: Activation = "relu"
     """What follows each layer, in the head too."""
-    conv_padding: bool = False
-    """Pad each layer but the last so that only its stride shrinks the image."""
-    head_fcnet_hiddens: list[PositiveInt] = [512]
-    """The widths of the fully connected layers after the convolutions."""
+    head_fcnet_hiddens: list[PositiveInt] | None = None
+    """The fully connected layers after the convolutions. Null is none, or the Nature CNN's 512."""
 
 
 def _pair(size: Size) -> tuple[int, int]:
@@ -29,17 +30,18 @@ def _pair(size: Size) -> tuple[int, int]:
 
 @register_model("conv_net", ConvOptions)
 class ConvNet(nn.Module):
-    """Convolutions from `conv_filters`, then a fully connected head."""
+    """Convolutions from `conv_filters`, then an optional fully connected head."""
 
     def __init__(self, observation_space: Box, options: ConvOptions) -> None:
         super().__init__()
         if len(observation_space.shape or ()) != 3:
             raise InputError(f"convolutions need images, not {observation_space}. Try 'mlp'.")
         *size, channels = observation_space.shape
+        filters = options.conv_filters or NATURE_FILTERS
         layers: list[nn.Module] = []
-        for number, (wider, kernel, stride) in enumerate(options.conv_filters, 1):
+        for number, (wider, kernel, stride, *padding) in enumerate(filters, 1):
             axes = list(zip(size, _pair(kernel), _pair(stride), strict=True))
-            if options.conv_padding and number < len(options.conv_filters):
+            if padding == ["same"] or (not padding and number < len(filters)):
                 tall, wide = (max(0, (-(-n // s) - 1) * s + k - n) for n, k, s in axes)
                 layers.append(nn.ZeroPad2d((wide // 2, -(-wide // 2), tall // 2, -(-tall // 2))))
                 size = [-(-n // s) for n, _, s in axes]
@@ -53,8 +55,10 @@ class ConvNet(nn.Module):
             layers.append(orthogonal(nn.Conv2d(channels, wider, kernel, stride)))
             layers.append(ACTIVATIONS[options.conv_activation]())
             channels = wider
-        width = size[0] * size[1] * channels
-        head = dense_layers(width, options.head_fcnet_hiddens, options.conv_activation)
+        hiddens = options.head_fcnet_hiddens
+        if hiddens is None:
+            hiddens = [] if options.conv_filters else [512]
+        head = dense_layers(size[0] * size[1] * channels, hiddens, options.conv_activation)
         self.layers = nn.Sequential(*layers, nn.Flatten(), *head)
 
     def forward(self, frames: Tensor) -> Tensor:

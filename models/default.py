@@ -8,7 +8,7 @@ from torch import nn
 
 from models.conv_net import ConvNet, ConvOptions
 from models.mlp import MLP, MLPOptions
-from procgen_kit.api import InputError, is_image, register_model
+from procgen_kit.api import is_image, notify, register_model
 
 _SMALLEST_IMAGE = 36
 """What the default `conv_filters` need."""
@@ -25,17 +25,17 @@ class DefaultOptions(MLPOptions, ConvOptions):
 
 @register_model("default", DefaultOptions)
 def default_model(observation_space: Space[Any], options: DefaultOptions) -> nn.Module:
-    """`conv_net` for images or when `conv_filters` is given, and otherwise `mlp`."""
-    given, shape = options.model_fields_set, observation_space.shape or ()
-    large_image = is_image(observation_space) and min(shape[:2]) >= _SMALLEST_IMAGE
-    convolve = large_image or "conv_filters" in given
-    if unused := sorted(given & set((MLPOptions if convolve else ConvOptions).model_fields)):
-        raise InputError(
-            f"{unused[0]} has no effect, since this env gets '{'conv_net' if convolve else 'mlp'}'."
-            " Remove it, or choose the model with custom_model."
-        )
-    if not convolve:
-        return MLP(observation_space, options)
-    if not isinstance(observation_space, spaces.Box):
-        raise InputError(f"conv_filters needs images, not {observation_space}.")
-    return ConvNet(observation_space, options)
+    """`conv_net` for images, and otherwise `mlp`."""
+    large_image = (
+        is_image(observation_space) and min((observation_space.shape or ())[:2]) >= _SMALLEST_IMAGE
+    )
+    convolve = large_image or (
+        options.conv_filters is not None and len(observation_space.shape or ()) == 3
+    )
+    other = MLPOptions if convolve else ConvOptions
+    if unused := sorted(options.model_fields_set & other.model_fields.keys()):
+        name = "conv_net" if convolve else "mlp"
+        notify(f"This env gets the model '{name}', which has no use for {', '.join(unused)}.")
+    if convolve and isinstance(observation_space, spaces.Box):
+        return ConvNet(observation_space, options)
+    return MLP(observation_space, options)

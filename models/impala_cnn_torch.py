@@ -8,7 +8,7 @@ from procgen_kit.api import InputError, Options, frames_to_float, register_model
 
 
 class ImpalaOptions(Options):
-    channels: list[PositiveInt] = Field([16, 32, 32], min_length=1)
+    channels: list[PositiveInt] = Field(default=[16, 32, 32], min_length=1)
     """The width of each stage. Each halves the height and width of the image."""
     hidden_size: PositiveInt = 256
     """The width of the head."""

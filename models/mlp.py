@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from pydantic import PositiveInt
@@ -23,8 +24,8 @@ def as_vector(space: Any, values: Tensor) -> Tensor:
     flat = values.reshape(len(values), -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        columns = zip(flat.long().unbind(1), space.start.flat, sizes.flat, strict=True)
-        one_hot = [nn.functional.one_hot(column - start, size) for column, start, size in columns]
+        columns = (flat.long() - flat.new_tensor(np.ravel(space.start)).long()).unbind(1)
+        one_hot = list(map(nn.functional.one_hot, columns, np.ravel(sizes).tolist()))
         return torch.cat(one_hot, 1).float()
     return flat / 255 if flat.dtype == torch.uint8 and is_image(space) else flat.float()
 

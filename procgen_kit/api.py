@@ -3,7 +3,7 @@
 from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
-from procgen_kit.errors import InputError
+from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.algorithm import Algorithm, LearningAlgorithm
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
@@ -27,6 +27,7 @@ __all__ = [
     "LearningAlgorithm", "LearningConfig", "Optimizer", "Options", "Policy", "Rows",
     "SamplingConfig", "Schedule", "Simulator", "Step", "Task", "Tree", "VectorEnv", "VectorWrapper",
     "explained_variance", "flatten_time", "frames_to_float", "generalized_advantages", "is_image",
-    "leaves", "minibatch_indices", "register_algorithm", "register_env", "register_model",
+    "leaves", "minibatch_indices", "notify",
+    "register_algorithm", "register_env", "register_model",
     "register_vector_env", "space_tree", "take", "tree_map", "value_at",
 ]  # fmt: skip

@@ -1,9 +1,10 @@
-"""The errors that the command line shows as a message, without a traceback."""
+"""What the command line shows as a message, without a traceback: errors and notices."""
 
 import difflib
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 
@@ -13,6 +14,25 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The input is fine but the work cannot go on, for a known cause. Exit status 1."""
+
+
+_notices: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
+def notify(text: str) -> None:
+    """Tell the user, once and before training, about an option that has no effect."""
+    if (notices := _notices.get()) is not None and text not in notices:
+        notices.append(text)
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    notices: list[str] = []
+    token = _notices.set(notices)
+    try:
+        yield notices
+    finally:
+        _notices.reset(token)
 
 
 @contextmanager

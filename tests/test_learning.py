@@ -135,7 +135,8 @@ def test_training_procgen_imports_neither_ray_nor_other_families():
         import sys, helpers
         from procgen_kit.plugins.registry import use_workspace
         use_workspace(helpers.ROOT)
-        helpers.Loop(helpers.make_trial("procgen_env_wrapper", train_batch_size=128, num_epochs=1)).train()
+        trial = helpers.make_trial("procgen_env_wrapper", train_batch_size=128, num_epochs=1)
+        helpers.Loop(trial).train()
         print(sorted({"ray", "keras", "tensorflow", "gym"} & set(sys.modules)))
     """
     assert run([sys.executable, "-c", code], env={"PYTHONPATH": "tests"}).stdout == "[]\n"

@@ -5,6 +5,8 @@ from gymnasium import spaces
 from helpers import make_trial
 
 from procgen_kit.errors import InputError
+from procgen_kit.experiment.machine import Machine
+from procgen_kit.experiment.preflight import prepare
 
 FRAMES = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 
@@ -29,7 +31,7 @@ def test_impala_cnn_has_the_published_size():
         ({"custom_model": "my_vision_network", "custom_model_config": {"hidden_size": 9}}, 9),
         ({"custom_model": "mlp", "fcnet_hiddens": [7, 5]}, 5),
         ({"conv_filters": [[4, [5, 3], 2], [6, 3, [1, 2]]], "head_fcnet_hiddens": [11]}, 11),
-        ({"conv_filters": [[4, 8, 4], [6, 4, 2], [3, 2, 1]], "conv_padding": True}, 512),
+        ({"conv_filters": [[4, 8, 99, "same"], [6, 4, 2], [3, 1, 1]]}, 3),
         ({}, 512),
     ],
 )
@@ -51,10 +53,16 @@ def test_policy_and_value_share_the_model_for_images_unless_told_otherwise():
     ("model", "space", "message"),
     [
         ({"conv_filters": [[4, 8, 8], [4, 9, 1]]}, FRAMES, "layer 2 has a kernel of 9"),
-        ({"fcnet_hiddens": [4]}, FRAMES, "fcnet_hiddens has no effect"),
         ({"custom_model": "impala_cnn_torch"}, spaces.Box(-1, 1, (4,)), "needs images"),
     ],
 )
 def test_a_model_that_does_not_suit_the_env_is_refused(model, space, message):
     with pytest.raises(InputError, match=message):
         policy(model, space)
+
+
+def test_options_that_the_default_model_cannot_use_get_a_notice():
+    (trial,) = prepare(
+        [make_trial("procgen_env_wrapper", model={"fcnet_hiddens": [4]})], Machine(2, 0)
+    )
+    assert "no use for fcnet_hiddens" in trial.notices[-1]

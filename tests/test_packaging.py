@@ -9,7 +9,7 @@ from helpers import ROOT, run, write
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from procgen_kit.cli.init import CONTENTS
+from procgen_kit.plugins.workspace import CONTENTS
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ def test_gae_matches_a_hand_calculation():
 def test_time_outs_bootstrap_from_their_last_observation_and_true_ends_do_not():
     loop = ppo(Counting([2, 2]), gamma=0.5)
     targets = loop.algorithm.prepare(loop.sample(3).batch)["targets"].view(3, 2)
-    value = loop.policy.values(torch.tensor([[1.0], [2.0]])).detach()
+    value = loop.policy.values(torch.tensor([[1.0], [2.0]])).tolist()
     assert targets[1].tolist() == pytest.approx([1, 1 + 0.5 * value[1]], abs=1e-6)
     assert targets[2].tolist() == pytest.approx([1 + 0.5 * value[0]] * 2, abs=1e-6)
 

@@ -71,18 +71,6 @@ def test_option_changes_the_picture(option):
     assert not np.array_equal(plain, changed)
 
 
-def test_sequential_levels_go_on_after_a_win():
-    def best_return(sequential):
-        options = {"env_name": "maze", "use_sequential_levels": sequential}
-        trial = make_trial("procgen_env_wrapper", "RandomPolicy", env_config=options)
-        loop = Loop(trial, trial.make_env(list(range(8))))
-        loop.sample(1100)
-        return max(outcome.total_reward for outcome in loop.outcomes)
-
-    assert best_return(False) == 10
-    assert best_return(True) > 10
-
-
 def levels(seeds, resets=20, **options):
     env, seen = procgen(seeds, **options), []
     for _ in range(resets):
@@ -149,3 +137,15 @@ def test_missing_system_library_names_the_fix(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", fail)
     with pytest.raises(RunError, match=r"(?s)libGL\.so\.1.*apt-get install libgl1"):
         pools.load_qt.__wrapped__()
+
+
+def test_a_win_leads_to_the_level_997_higher():
+    """Action 5 wins this maze at once."""
+    maze = {"env_name": "maze", "num_levels": 1}
+    env = procgen([0, 1], **maze, start_level=303761048, use_sequential_levels=True)
+    following, both = procgen(**maze, start_level=303761048 + 997), np.arange(2)
+    env.reset(both)
+    step = env.step(np.array([5, 4]), both)
+    assert (step.rewards.tolist(), step.terminated.any()) == ([10, 0], False)
+    assert np.array_equal(step.observations[0], following.reset(ONE)[0])
+    assert env.step(np.array([4, 4]), both).info["level_seed"].tolist() == [303762045, 303761048]

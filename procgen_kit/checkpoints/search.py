@@ -1,5 +1,6 @@
 """Finding the newest sound checkpoint, and dropping old ones."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -48,8 +49,7 @@ def find_checkpoint(path: Path, warn: Warn) -> Checkpoint:
         if DESCRIPTION in files and not FOLDER_NAME.fullmatch(Path(folder).name):
             newest.append(Checkpoint.open(Path(folder)))  # One that was copied out and renamed.
         elif any(map(FOLDER_NAME.fullmatch, subfolders)):
-            if checkpoint := next(sound_checkpoints(Path(folder), (POLICY,), warn), None):
-                newest.append(checkpoint)
+            newest += itertools.islice(sound_checkpoints(Path(folder), (POLICY,), warn), 1)
         subfolders[:] = [s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)]
     if not newest:
         raise InputError(f"{path}: there is no sound checkpoint in or below this folder.")

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its work only when it runs, to keep --help quick."""
 
 import enum
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -121,12 +122,14 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 def main(command: str | None = None, workspace: Path | None = None) -> None:
-    """Run `command`, or the one in `sys.argv`, in `workspace` or the one around the current folder."""
+    """By default the command comes from `sys.argv`, and the workspace from the current folder."""
     from procgen_kit.cli import output
     from procgen_kit.plugins.registry import use_workspace
     from procgen_kit.plugins.workspace import around
 
     apply_ray_settings()
+    # Idle torch threads would otherwise spin on the cores that the games need in their turn.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     use_workspace(workspace or around(Path.cwd()))
     try:
         app([*filter(None, [command]), *sys.argv[1:]], prog_name="procgen-kit")

@@ -10,19 +10,13 @@ from procgen_kit.cli import output
 from procgen_kit.errors import InputError
 from procgen_kit.plugins import workspace
 
-CONTENTS = (
-    *workspace.PACKAGES,
-    *("experiments", "callbacks.py", "run.sh", "train.py", "rollout.py", "requirements.txt"),
-)
-"""The default workspace. pyproject.toml puts the same list in the wheel."""
-
 
 def init(folder: Path) -> None:
-    if taken := [name for name in CONTENTS if (folder / name).exists()]:
+    if taken := [name for name in workspace.CONTENTS if (folder / name).exists()]:
         raise InputError(f"{folder} already has {', '.join(taken)}. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in CONTENTS:
+        for name in workspace.CONTENTS:
             source = workspace.DEFAULT / name
             if source.is_dir():
                 shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))

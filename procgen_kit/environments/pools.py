@@ -6,7 +6,6 @@ import importlib.metadata
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def load_qt() -> None:
         ) from None
 
 
-def import_envpool() -> ModuleType:
+def import_envpool() -> Any:
     import envpool
 
     return envpool

@@ -54,7 +54,7 @@ class PythonEnvs(Simulator):
         if env.render_mode != "rgb_array":
             # Switched on only now: some envs draw every step once they are made with a render mode.
             env.unwrapped.render_mode = "rgb_array"
-        frame = env.render()
+        frame: Any = env.render()
         if frame is None:
             raise NotImplementedError("its render method returns no picture")
         return np.asarray(frame)

@@ -30,5 +30,14 @@ def zeros(space: Space[Any], *leading: int) -> Tree:
     return tree_map(allocate, space_tree(space))
 
 
+def examples(space: Space[Any], count: int) -> Tree:
+    """Blank values that are valid even where a discrete space does not start at 0."""
+
+    def start(leaf: Any, blank: Any) -> Any:
+        return blank + leaf.start if hasattr(leaf, "start") else blank
+
+    return tree_map(start, space_tree(space), zeros(space, count))
+
+
 def is_image(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8

@@ -85,6 +85,8 @@ class _Loader(yaml.SafeLoader):
             seen[key.value] = line, value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise InputError(f"line {node.start_mark.line + 1}: is tagged !!map but is none.")
         self.flatten_mapping(node)
         mapping: dict[Hashable, Any] = {}
         for key, value in node.value:

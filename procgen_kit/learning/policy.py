@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from procgen_kit.environments.spaces import zeros
+from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError
 from procgen_kit.trees import Tree, to_tensors
 
@@ -39,7 +39,7 @@ class Task:
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
         with torch.no_grad():
-            features = model.eval()(to_tensors(zeros(self.observation_space, 2)))
+            features = model.eval()(to_tensors(examples(self.observation_space, 2)))
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = (
                 list(features.shape) if isinstance(features, Tensor) else type(features).__name__

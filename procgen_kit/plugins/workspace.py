@@ -8,6 +8,11 @@ import sys
 from pathlib import Path
 
 PACKAGES = ("algorithms", "models", "envs")
+CONTENTS = (
+    *PACKAGES,
+    *("experiments", "callbacks.py", "run.sh", "train.py", "rollout.py", "requirements.txt"),
+)
+"""What the wheel carries, and `procgen-kit init` copies."""
 
 _ENGINE = Path(__file__).resolve().parents[1]
 # A wheel carries the default workspace inside the package. A checkout is the default workspace.

@@ -11,7 +11,7 @@ from procgen_kit.rllib.runner import DenseEnvRunner
 class DenseConfig(AlgorithmConfig):
     """Holds only resources. The algorithm's own options are validated and kept in the job.
 
-    `seed` stays unset: RLlib would turn on torch's deterministic mode, which fills every new tensor.
+    `seed` stays unset: RLlib would turn on torch's deterministic mode, which is slower.
     """
 
     job: Job

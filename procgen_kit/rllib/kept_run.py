@@ -74,7 +74,7 @@ class KeptRun(Algorithm):
 
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Skips Algorithm's version, which copies the whole config into every result."""
-        return super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs) | {"config": {}}
+        return {**super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs), "config": {}}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """For Tune's schedulers, which pause trials and copy one into another."""

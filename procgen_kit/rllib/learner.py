@@ -26,11 +26,11 @@ class PolicyModule(TorchRLModule):
 
 class DenseLearner(TorchLearner):
     def configure_optimizers(self) -> None:
-        trial = self.config.job.trial()  # type: ignore[attr-defined]
+        trial = self.config.job.trial()
         self.policy = self.module[DEFAULT_MODULE_ID].policy
         self.algorithm = trial.algorithm(trial.config, self.policy, self.device)
 
-    def update(self, *, batch: Batch, timesteps: int) -> dict[str, float]:  # type: ignore[override]
+    def update(self, *, batch: Batch, timesteps: int) -> dict[str, float]:
         try:
             figures: dict[str, float] = self.algorithm._update(batch, timesteps)
         except interruption.Interrupted:
@@ -39,9 +39,9 @@ class DenseLearner(TorchLearner):
         is_sound = all(torch.isfinite(weight).all() for weight in self.policy.parameters())
         if not is_sound or not all(map(math.isfinite, losses)):
             raise RunError(
-                f"the loss stopped being finite after {timesteps:,} steps. No checkpoint was written"
-                " from that update. Look for NaN in the env's observations and rewards, lower lr,"
-                " or set grad_clip."
+                f"the loss stopped being finite after {timesteps:,} steps. That update was not"
+                " saved. Look for NaN in the env's observations and rewards, lower lr, or set"
+                " grad_clip."
             )
         return figures
 

@@ -47,7 +47,7 @@ class DenseEnvRunner(EnvRunner):
             cpu.configure(max(1, self._job.threads // config.num_env_runners))
             self.device = torch.device("cuda" if config.num_gpus_per_env_runner else "cpu")
 
-    def sample(self, *, order: Order, **kwargs: Any) -> Sample:  # type: ignore[override]
+    def sample(self, *, order: Order, **kwargs: Any) -> Sample:
         interruption.allow_seconds(order.seconds_left)
         if self._sampler is None:
             self._sampler = self._make_sampler(order.timesteps)

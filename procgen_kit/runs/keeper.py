@@ -22,7 +22,7 @@ class RunKeeper:
     def __init__(self, trial: Trial, folder: Path, last_result: dict[str, Any]) -> None:
         """`last_result` is that of the checkpoint being resumed, or empty."""
         self._trial, self._folder = trial, folder
-        self._origin = time.monotonic() - last_result.get("time_total_s", 0)
+        self._origin: float = time.monotonic() - last_result.get("time_total_s", 0)
         self._saved_at = self.seconds
         self._seconds_to_save = 0.0
         self._files = ResultFiles(
@@ -43,7 +43,7 @@ class RunKeeper:
 
     def record(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> dict[str, Any]:
         """Returns `result` as it was written, with `done` and `stop_reason`."""
-        result = plain(result)
+        result = dict(plain(result))
         reason = result.get("stop_reason") or reached(self._trial.stop, result)
         if not reason and self.seconds_left <= 0:
             reason = "time_total_s"
@@ -77,7 +77,7 @@ class RunKeeper:
             and not result["training_iteration"] % experiment.checkpoint_freq
         ):
             return True
-        unsaved_by_next_chance = self.seconds - self._saved_at + result["time_this_iter_s"]
+        unsaved_by_next_chance: float = self.seconds - self._saved_at + result["time_this_iter_s"]
         return unsaved_by_next_chance >= (experiment.checkpoint_interval_s or math.inf)
 
     def _save(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:

@@ -36,8 +36,8 @@ def plan_runs(
     warn: Warn,
 ) -> list[Run]:
     earlier = _earlier_runs(requested, local_dir, warn) if resume else [None] * len(requested)
-    for folder in filter(None, earlier):
-        folder.lock()
+    for claimed in filter(None, earlier):
+        claimed.lock()
     launch, runs = this_launch(), []
     for wanted, trial, folder in zip(requested, fitted, earlier, strict=True):
         checkpoint = None

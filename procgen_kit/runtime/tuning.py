@@ -1,5 +1,6 @@
 """Running trials under Tune, with our display in place of its own."""
 
+import contextlib
 import dataclasses
 import secrets
 import time
@@ -77,8 +78,6 @@ def run_trials(
             )
         )
     observer = _Observer(display, signals, launch)
-    try:
-        tune.run(experiments, callbacks=[observer], verbose=0, raise_on_failed_trial=False)  # type: ignore[arg-type]
-    except _WoundDownError:
-        pass
+    with contextlib.suppress(_WoundDownError):
+        tune.run(experiments, callbacks=[observer], verbose=0, raise_on_failed_trial=False)
     return observer.errors

@@ -2,9 +2,11 @@
 
 import functools
 import logging
+import sys
 import threading
 import time
 import warnings
+from typing import Any
 
 from ray.experimental import internal_kv
 
@@ -35,5 +37,10 @@ def join_launch(launch: str) -> None:
             time.sleep(_POLL_SECONDS)
         interruption.request()
 
+    def report_unraisable(event: Any) -> None:
+        if event.exc_type is not SystemExit:  # Ray's shutdown, arriving inside a __del__.
+            sys.__unraisablehook__(event)
+
     silence_ray()
+    sys.unraisablehook = report_unraisable
     threading.Thread(target=watch, name="interruption", daemon=True).start()

@@ -25,10 +25,12 @@ def _converter(space: Any, config: SamplingConfig) -> Callable[[Any], Any]:
     low, high = np.where(stretched, space.low, -1.0), np.where(stretched, space.high, 1.0)
     middle, reach = (high + low) / 2, (high - low) / 2
 
+    is_float = np.issubdtype(space.dtype, np.floating)
+
     def convert(actions: Any) -> Any:
         actions = middle + reach * actions.reshape(-1, *space.shape)
         if config.clip_actions:
             actions = actions.clip(space.low, space.high)
-        return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype)
+        return (actions if is_float else actions.round()).astype(space.dtype)
 
     return convert
