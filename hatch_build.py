@@ -6,7 +6,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class DefaultWorkspace(BuildHookInterface[Any, Any]):
+class DefaultWorkspace(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version != "editable":
             for name in runpy.run_path(f"{self.root}/procgen_kit/plugins/workspace.py")["CONTENTS"]:
