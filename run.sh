@@ -45,6 +45,10 @@ find_python() {
 }
 
 set_up() {
+  if [[ -n "${AICROWD_IS_GRADING:-}" ]]; then # The image has everything, and there is no network.
+    [[ -x "$python" ]] || python="$(find_python)"
+    return
+  fi
   local stamp="$venv/procgen-kit-installed" wanted base
   wanted="$root $(cat -- "$root/requirements.txt" "$root/pyproject.toml" 2>/dev/null | cksum || true)"
   [[ ! -x "$python" || "$(cat -- "$stamp" 2>/dev/null)" != "$wanted" ]] || return 0
@@ -99,6 +103,10 @@ for argument in "$@"; do
     *) usage >&2 && fail "unknown argument '$argument'." 2 ;;
   esac
 done
+if [[ -n "${AICROWD_IS_GRADING:-}" ]]; then # The evaluator may restart the machine at any time.
+  [[ -n "$action" ]] || action=train asked[train]=1
+  train_arguments+=(--resume)
+fi
 [[ -n "$action" ]] || { usage >&2 && exit 2; }
 
 set_up

@@ -57,6 +57,15 @@ class ProcgenOptions(Options):
             )
         return self
 
+    def held_out(self) -> dict[str, int]:
+        """Evaluation during training plays levels outside a fixed training set."""
+        end = self.start_level + self.num_levels
+        if not self.num_levels or self.num_levels == LEVELS:
+            return {}
+        if LEVELS - end >= self.start_level:
+            return {"start_level": end, "num_levels": LEVELS - end}
+        return {"start_level": 0, "num_levels": self.start_level}
+
 
 @register_vector_env("procgen_env_wrapper", ProcgenOptions)
 def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:

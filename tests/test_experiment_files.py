@@ -162,6 +162,7 @@ def test_fitting_keeps_the_envs_and_the_batch_and_always_fits(data):
         num_envs_per_env_runner=draw(1, 12),
         num_cpus_per_env_runner=draw(0.5, 1, 4),
         num_cpus_for_main_process=draw(0, 1, 100),
+        num_learners=draw(0, 1, 4),
         num_gpus_per_learner=draw(0, 0.3, 1),
         num_gpus_per_env_runner=draw(0, 0.1, 0.6),
     )

@@ -32,6 +32,7 @@ def test_training_and_rollout_stay_on_loopback(guard, tmp_path):
     environment |= {"HOME": home, "RAY_ADDRESS": "127.0.0.2:6379"}
     config = SMALL_PPO | {
         "num_env_runners": 1,
+        "num_learners": 2,
         "model": {},
         "env_config": {"env_name": "bossfight"},
     }

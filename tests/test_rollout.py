@@ -9,9 +9,11 @@ from helpers import SMALL_PPO, Counting, Loop, kit, make_trial
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.periodic import evaluate
 from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.sampling.player import Outcome
+from procgen_kit.tracking.episodes import EpisodeWindow
 
 
 def save(loop, folder):
@@ -61,7 +63,7 @@ def test_a_moved_checkpoint_rolls_out_with_json_and_video(checkpoint, tmp_path):
 
 def test_the_seed_decides_and_config_overrides(checkpoint):
     def play(seed, changes=None):
-        return list(Rollout(checkpoint, changes or {}, 4, seed).play())
+        return list(Rollout.of(checkpoint, changes or {}, 4, seed).play())
 
     assert play(1) == play(1) != play(2)
     assert all(outcome.level_seed >= 50 for outcome in play(1, {"env_config": {"num_levels": 0}}))
@@ -75,7 +77,7 @@ def test_rollout_applies_the_filter_and_evaluation_config(tmp_path):
     config = {"observation_filter": "MeanStdFilter", "evaluation_config": {"explore": False}}
     loop = Loop(make_trial(**SMALL_PPO, **config))
     loop.train()
-    rollout = Rollout(save(loop, tmp_path / "checkpoint_1"), {}, 1, 0)
+    rollout = Rollout.of(save(loop, tmp_path / "checkpoint_1"), {}, 1, 0)
     seen = torch.randn(3, 4)
     torch.testing.assert_close(rollout._player._policy.cpu()(seen), loop.policy(seen))
     assert rollout.trial.config.explore is False
@@ -100,3 +102,18 @@ def test_a_folder_gives_its_newest_sound_checkpoint(tmp_path):
 
 def test_nothing_to_roll_out_is_bad_input(tmp_path):
     assert "no sound checkpoint" in kit("rollout", tmp_path, status=2).stderr
+
+
+def test_evaluation_plays_held_out_levels_and_leaves_training_undisturbed(monkeypatch):
+    env_config = {"env_name": "bossfight", "num_levels": 2 * 10**9}
+    trial = make_trial("procgen_env_wrapper", "RandomPolicy", env_config=env_config, seed=0)
+    played, state = [], torch.get_rng_state()
+    add = EpisodeWindow.add
+    monkeypatch.setattr(
+        EpisodeWindow, "add", lambda self, new: (played.extend(new), add(self, new))
+    )
+    section = evaluate(trial, {}, {"training_iteration": 1, "episode_reward_mean": 5})["evaluation"]
+    assert len(played) == 10
+    assert all(outcome.level_seed >= 2 * 10**9 for outcome in played)
+    assert section["train_test_gap"] == 5 - section["episode_reward_mean"]
+    assert torch.equal(state, torch.get_rng_state())

@@ -78,3 +78,8 @@ def test_sourcing_only_sets_variables(script):
     process = run(["bash", "-c", code, script.root / "run.sh"], env={"EXPERIMENT": ""})
     assert process.stdout == f"{DEFAULT}\n"
     assert not (script.root / ".venv").exists()
+
+
+def test_under_grading_it_installs_nothing_and_resumes(script):
+    assert script(AICROWD_IS_GRADING="true") == [f"train.py|-f|{DEFAULT}|--resume"]
+    assert not (script.root / ".venv").exists()

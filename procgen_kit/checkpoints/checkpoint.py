@@ -1,15 +1,17 @@
 """The checkpoint folder, format 1. docs/architecture.md describes it."""
 
 import hashlib
+import io
 import json
 import re
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import lz4.frame
 import safetensors.torch
 import torch
 from pydantic import BaseModel, ValidationError
@@ -20,6 +22,7 @@ from procgen_kit.errors import InputError
 
 FORMAT_VERSION = 1
 DESCRIPTION, POLICY, STATE = "checkpoint.json", "policy.safetensors", "training_state.pt"
+BUFFERS = "buffers.pt.lz4"
 FOLDER_NAME = re.compile(r"checkpoint_(\d+)")
 
 
@@ -44,6 +47,7 @@ class Snapshot:
 
     weights: dict[str, Tensor]
     state: dict[str, Any]
+    buffers: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class Checkpoint:
             raise DamagedError(f"{file} is damaged or missing: {error!s:.200}") from None
 
     def verify(self, *names: str) -> None:
-        for file in (self.folder / name for name in names):
+        """These files, or else all."""
+        for file in (self.folder / name for name in names or self.description.sha256):
             if not file.is_file():
                 raise DamagedError(f"{file} is missing.")
             if _digest(file) != self.description.sha256.get(file.name):
@@ -77,9 +82,12 @@ class Checkpoint:
         return safetensors.torch.load((self.folder / POLICY).read_bytes())
 
     def snapshot(self) -> Snapshot:
-        self.verify(STATE)
-        state = torch.load(self.folder / STATE, map_location="cpu", weights_only=True)
-        return Snapshot(self.weights(), state)
+        self.verify()
+        buffers = {}
+        if BUFFERS in self.description.sha256:
+            with lz4.frame.open(self.folder / BUFFERS) as stream:
+                buffers = _load_state(io.BytesIO(stream.read()))
+        return Snapshot(self.weights(), _load_state(self.folder / STATE), buffers)
 
 
 def write_checkpoint(
@@ -97,12 +105,15 @@ def write_checkpoint(
         (draft / POLICY).write_bytes(safetensors.torch.save(weights))
         with (draft / STATE).open("wb") as stream:
             _save_state(snapshot.state, stream)
+        if snapshot.buffers:
+            with lz4.frame.open(draft / BUFFERS, "wb") as stream:
+                _save_state(snapshot.buffers, stream)
         values = Description(
             created=time.time(),
             name=name,
             experiment=experiment,
             result=result,
-            sha256={file: _digest(draft / file) for file in (POLICY, STATE)},
+            sha256={file.name: _digest(file) for file in sorted(draft.iterdir())},
         ).model_dump(mode="json")
         values["description_sha256"] = _digest_of(values)
         (draft / DESCRIPTION).write_text(json.dumps(values, indent=2) + "\n")
@@ -116,9 +127,14 @@ def write_checkpoint(
 
 def _save_state(state: dict[str, Any], stream: Any) -> None:
     try:
-        torch.save(state, stream)
+        torch.save(state, stream, pickle_protocol=5)
     except RuntimeError as error:  # torch buries a full disk under a complaint about positions.
         raise error.__context__ or error from None
+
+
+def _load_state(source: Any) -> dict[str, Any]:
+    """A plug-in's state may be any object, so this unpickles: resuming trusts its checkpoint."""
+    return dict(torch.load(source, map_location="cpu", weights_only=False))
 
 
 def _digest(file: Path) -> str:

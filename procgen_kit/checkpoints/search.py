@@ -24,8 +24,8 @@ def numbered(run_folder: Path) -> list[Path]:
     return [path for _, path in sorted((-int(m[1]), path) for m, path in matches if m)]
 
 
-def sound_checkpoints(run_folder: Path, files: tuple[str, ...], warn: Warn) -> Iterator[Checkpoint]:
-    """Those of one run in which `files` verify, newest first."""
+def sound_checkpoints(run_folder: Path, warn: Warn, *files: str) -> Iterator[Checkpoint]:
+    """Those of one run in which `files`, or else all files, verify. Newest first."""
     for folder in numbered(run_folder):
         try:
             checkpoint = Checkpoint.open(folder)
@@ -49,7 +49,7 @@ def find_checkpoint(path: Path, warn: Warn) -> Checkpoint:
         if DESCRIPTION in files and not FOLDER_NAME.fullmatch(Path(folder).name):
             newest.append(Checkpoint.open(Path(folder)))  # One that was copied out and renamed.
         elif any(map(FOLDER_NAME.fullmatch, subfolders)):
-            newest += itertools.islice(sound_checkpoints(Path(folder), (POLICY,), warn), 1)
+            newest += itertools.islice(sound_checkpoints(Path(folder), warn, POLICY), 1)
         subfolders[:] = [s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)]
     if not newest:
         raise InputError(f"{path}: there is no sound checkpoint in or below this folder.")
@@ -61,7 +61,7 @@ def prune(run_folder: Path, keep: int, keep_best: bool) -> None:
     if doomed and keep_best:
         scores = {
             checkpoint.folder: score
-            for checkpoint in sound_checkpoints(run_folder, (), warn=lambda _: None)
+            for checkpoint in sound_checkpoints(run_folder, lambda _: None, POLICY)
             if (score := checkpoint.description.result.get("episode_reward_mean")) is not None
         }
         best = max(scores, key=scores.__getitem__, default=None)

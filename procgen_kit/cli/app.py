@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.runtime.settings import apply_ray_settings
+from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
 
 app = typer.Typer(
     help="Train and roll out reinforcement-learning agents on Procgen.",
@@ -34,6 +34,10 @@ Seeds = Annotated[
 LocalDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="Where results go.  [default: ~/ray_results]")
 ]
+UploadDir = Annotated[
+    str | None,
+    typer.Option(metavar="URI", help="Keep a copy of the results here, as in s3://bucket/x."),
+]
 
 
 class Kind(enum.StrEnum):
@@ -51,11 +55,37 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from the newest sound checkpoint.")
     ] = False,
+    upload_dir: UploadDir = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, or `auto`.")
+    ] = None,
+    ray_num_cpus: Annotated[int | None, typer.Option(min=1, help="Use this many CPUs.")] = None,
+    ray_num_gpus: Annotated[
+        int | None, typer.Option(min=0, help="Use at most this many GPUs.")
+    ] = None,
+    ray_num_nodes: Annotated[
+        int | None, typer.Option(min=1, help="Emulate a cluster on this machine.")
+    ] = None,
+    ray_object_store_memory: Annotated[
+        int | None,
+        typer.Option(min=80_000_000, metavar="BYTES", help="The size of Ray's object store."),
+    ] = None,
+    verbose: Annotated[
+        int, typer.Option("-v", count=True, help="A line for each result. -vv prints all of it.")
+    ] = 0,
 ) -> None:
     """Train the experiments in a file."""
-    from procgen_kit.cli.train import train
+    if ray_address:
+        allow_cluster()
+    from procgen_kit.cli.train import RayOptions, train
+    from procgen_kit.experiment.loading import load_trials
+    from procgen_kit.runs.folder import Destination
 
-    raise typer.Exit(train(file, overrides or [], seeds or [], local_dir, resume))
+    trials = load_trials(file, overrides or [], seeds or [])
+    ray = RayOptions(
+        ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes
+    )
+    raise typer.Exit(train(trials, file, Destination(local_dir, upload_dir, resume), ray, verbose))
 
 
 @app.command()
@@ -74,7 +104,7 @@ def check(
 @app.command()
 def rollout(
     path: Annotated[
-        Path | None, typer.Argument(help="A checkpoint, or a folder above some for the newest.")
+        str | None, typer.Argument(help="A checkpoint, or a folder above some for the newest.")
     ] = None,
     file: Annotated[
         Path | None,
@@ -119,6 +149,23 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     from procgen_kit.cli.init import init
 
     init(folder)
+
+
+@app.command()
+def kuberay(
+    file: File,
+    image: Annotated[str, typer.Option(help="An image built from this workspace's Dockerfile.")],
+    upload_dir: Annotated[
+        str,
+        typer.Option(metavar="URI", help="Where results outlive the pods, as in s3://bucket/x."),
+    ],
+    overrides: Overrides = None,
+    seeds: Seeds = None,
+) -> None:
+    """Print a KubeRay RayJob that trains a file on Kubernetes."""
+    from procgen_kit.cli.kuberay import print_ray_job
+
+    print_ray_job(file, overrides or [], seeds or [], image, upload_dir)
 
 
 def main(command: str | None = None, workspace: Path | None = None) -> None:

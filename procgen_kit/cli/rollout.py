@@ -1,7 +1,10 @@
 """`procgen-kit rollout`."""
 
+import atexit
 import json
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +17,25 @@ from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.options import as_mapping
-from procgen_kit.runs.folder import experiment_folder
+from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.storage import Storage, is_uri
 from procgen_kit.seeding import fresh_seed
 from procgen_kit.tracking.result_files import plain
 
 
-def choose_checkpoint(path: Path | None, file: Path | None, local_dir: str | None) -> Checkpoint:
+def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None) -> Checkpoint:
     if path and not (file or local_dir):
-        return find_checkpoint(path, output.notice)
+        if is_uri(path):
+            copy = Path(tempfile.mkdtemp())
+            atexit.register(shutil.rmtree, copy)
+            Storage(path).download(copy)
+            return find_checkpoint(copy, output.notice)
+        return find_checkpoint(Path(path).expanduser(), output.notice)
     if path or not file:
         raise InputError(
             "give either a checkpoint's PATH, or -f FILE with an optional --local-dir."
         )
-    folders = {experiment_folder(trial, local_dir) for trial in load_trials(file)}
+    folders = {Destination(local_dir).folder(trial) for trial in load_trials(file)}
     found = [find_checkpoint(folder, output.notice) for folder in folders]
     return max(found, key=lambda checkpoint: checkpoint.description.created)
 
@@ -43,7 +52,7 @@ def rollout(
         changes = parse_yaml(config)
     seed = fresh_seed() if seed is None else seed
     cpu.configure(cpu.threads())
-    game = Rollout(checkpoint, as_mapping(changes, "--config"), episodes, seed)
+    game = Rollout.of(checkpoint, as_mapping(changes, "--config"), episodes, seed)
     if json_file and json_file.is_dir():
         raise InputError(f"--json: {json_file} is a folder. Name a file.")
     if json_file and not json_file.exists():

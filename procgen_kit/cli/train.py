@@ -1,39 +1,77 @@
 """`procgen-kit train`."""
 
+import contextlib
 import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from procgen_kit.checkpoints.search import numbered
 from procgen_kit.cli import output
 from procgen_kit.cli.check import show_notices
-from procgen_kit.errors import located
-from procgen_kit.experiment.loading import load_trials
-from procgen_kit.experiment.machine import Machine
+from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.preflight import prepare
+from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
+from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import Run, plan_runs
+from procgen_kit.runtime.cluster import joined_cluster
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.startup import local_ray, this_machine
 from procgen_kit.tracking.progress import ProgressDisplay
 
 
-def train(
-    file: Path, overrides: Sequence[str], seeds: Sequence[int], local_dir: str | None, resume: bool
-) -> int:
-    """Returns the exit status."""
-    requested, machine = load_trials(file, overrides, seeds), this_machine()
-    with located(file):
-        fitted = prepare(requested, machine)
-    show_notices(fitted)
-    runs = plan_runs(requested, fitted, local_dir, resume, output.notice)
-    for run in runs:
-        _announce(run)
+@dataclass(frozen=True)
+class RayOptions:
+    address: str | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    object_store_memory: int | None = None
+    nodes: int | None = None
 
-    with Signals() as signals:
-        errors = _run([run for run in runs if not run.is_finished], machine, signals)
+
+def train(
+    requested: Sequence[Trial],
+    source: object,
+    destination: Destination,
+    ray: RayOptions,
+    verbose: int,
+) -> int:
+    """Returns the exit status. `source` names where the trials came from, for errors."""
+    with contextlib.ExitStack() as stack:
+        machine, scratch = this_machine(), None
+        if ray.address:
+            if ray != RayOptions(ray.address):
+                raise InputError(
+                    "--ray-address joins a cluster as it is. Drop the other --ray flags."
+                )
+            machine, scratch = stack.enter_context(joined_cluster(ray.address))
+        else:
+            gpus = machine.gpus if ray.gpus is None else min(ray.gpus, machine.gpus)
+            machine = replace(machine, cpus=ray.cpus or machine.cpus, gpus=gpus)
+            if ray.nodes:
+                machine = replace(
+                    machine, cpus=machine.cpus * ray.nodes, cpus_per_node=machine.cpus
+                )
+        with located(source):
+            fitted = prepare(requested, machine)
+        show_notices(fitted)
+        runs = plan_runs(requested, fitted, destination, output.notice)
+        for run in runs:
+            _announce(run)
+
+        signals, errors = stack.enter_context(Signals()), {}
+        if unfinished := [run for run in runs if not run.is_finished]:
+            display = stack.enter_context(ProgressDisplay(output.console, verbose))
+            for run in unfinished:
+                display.add(str(run.folder), _title(run) if len(runs) > 1 else "", run.trial.stop)
+            scratch = scratch or stack.enter_context(local_ray(machine, ray.object_store_memory))
+            from procgen_kit.runtime.tuning import run_trials
+
+            errors = run_trials(unfinished, machine, scratch, bool(ray.address), display, signals)
+
     for run in runs:
         _conclude(run, errors.get(run.folder), len(runs))
     if signals.received:
@@ -42,18 +80,6 @@ def train(
     if errors and len(runs) > 1:
         output.error(f"{len(errors)} of {len(runs)} trials failed.")
     return 1 if errors else 0
-
-
-def _run(runs: Sequence[Run], machine: Machine, signals: Signals) -> dict[Path, str]:
-    if not runs:
-        return {}
-    with ProgressDisplay(output.console) as display:
-        for run in runs:
-            display.add(str(run.folder), _title(run) if len(runs) > 1 else "", run.trial.stop)
-        with local_ray(machine) as scratch:
-            from procgen_kit.runtime.tuning import run_trials
-
-            return run_trials(runs, machine, scratch, display, signals)
 
 
 def _title(run: Run) -> str:

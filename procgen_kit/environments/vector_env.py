@@ -43,6 +43,8 @@ class Meter:
         self.returns = np.zeros(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
         self.level_seeds: NDArray[np.int64] | None = None
+        self.lost: set[int] = set()
+        """Envs whose episode has gone down with a fault."""
 
     def charge(self, rows: Rows) -> None:
         if self.total + len(rows) > self.limit:

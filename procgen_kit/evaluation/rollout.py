@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.video import Filming
-from procgen_kit.experiment.trial import check_rollout_keys, resolve_trial
+from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.player import Outcome, Player
 from procgen_kit.seeding import derive_seed, seed_process
@@ -21,31 +23,43 @@ _MOST_ENVS = 16
 
 
 class Rollout:
-    """The checkpoint's policy in the env that it was trained in, with `changes` to the config."""
+    """`trial`'s policy with these weights, in `trial`'s env."""
 
     def __init__(
-        self, checkpoint: Checkpoint, changes: Mapping[str, Any], episodes: int, seed: int
+        self,
+        trial: Trial,
+        weights: dict[str, Tensor],
+        episodes: int,
+        seed: int,
+        device: torch.device,
     ) -> None:
-        description = checkpoint.description
-        check_rollout_keys(changes, "--config")
-        with located(checkpoint.folder):
-            trained = resolve_trial(description.name, description.experiment)
-        with located("--config"):
-            self.trial = trained.for_rollout(changes)
-        self._episodes, self._seed = episodes, seed
+        self.trial, self._episodes, self._seed = trial, episodes, seed
         # A stream of its own: rollout with the training seed must not replay the training levels.
         seeds = [derive_seed(seed, "rollout env", row) for row in range(min(episodes, _MOST_ENVS))]
-        self.env = self.trial.make_env(seeds)
-        policy = self.trial.make_policy(self.env.observation_space, self.env.action_space)
+        self.env = trial.make_env(seeds)
+        policy = trial.make_policy(self.env.observation_space, self.env.action_space)
         try:
-            policy.load_state_dict(checkpoint.weights())
+            policy.load_state_dict(weights)
         except RuntimeError as error:
             raise InputError(
-                f"{checkpoint.folder}: the weights do not fit. The model's code, or the env's"
-                f" spaces, have changed since training. {error}"
+                "the weights do not fit. The model's code, or the env's spaces, have changed since"
+                f" training. {error}"
             ) from None
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._player = Player(self.env, policy.to(device), self.trial.config, device, Callbacks())
+        self._player = Player(self.env, policy.to(device), trial.config, device, Callbacks())
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, changes: Mapping[str, Any], episodes: int, seed: int
+    ) -> "Rollout":
+        """In the env that it was trained in, with `changes` to the config."""
+        check_rollout_keys(changes, "--config")
+        with located(checkpoint.folder):
+            trained = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
+        with located("--config"):
+            trial = trained.for_rollout(changes)
+        weights, device = checkpoint.weights(), "cuda" if torch.cuda.is_available() else "cpu"
+        with located(checkpoint.folder):
+            return cls(trial, weights, episodes, seed, torch.device(device))
 
     def play(self, video_dir: Path | None = None) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
@@ -62,6 +76,7 @@ def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outc
     finished: dict[int, Outcome] = {}
     free, begun, reported = np.arange(player.env.num_envs), 0, 0
     while reported < count:
+        interruption.check()
         if len(free := free[: count - begun]):
             player.begin(free)
             for row in free.tolist():

@@ -11,28 +11,47 @@ from procgen_kit.learning.config import SamplingConfig
 class Machine:
     cpus: int
     gpus: int
+    memory: float = math.inf
+    """In bytes, where a trial's own process runs."""
+    cpus_per_node: int | None = None
+    """In a cluster, those of the smallest node."""
+
+
+def _learners(config: SamplingConfig) -> int:
+    return getattr(config, "num_learners", 0)
+
+
+def _cpu_requests(config: SamplingConfig) -> dict[str, int]:
+    """Each key that reserves CPUs, with the number of processes that it is for."""
+    counts = {
+        "num_cpus_for_main_process": 1,
+        "num_cpus_per_env_runner": config.num_env_runners,
+        "num_cpus_per_learner": _learners(config),
+    }
+    return {key: count for key, count in counts.items() if count}
 
 
 def cpus_needed(config: SamplingConfig) -> float:
-    return (
-        config.num_cpus_for_main_process + config.num_env_runners * config.num_cpus_per_env_runner
-    )
+    return math.fsum(getattr(config, key) * count for key, count in _cpu_requests(config).items())
 
 
 def gpus_needed(config: SamplingConfig) -> float:
-    return config.num_gpus_per_learner + config.num_env_runners * config.num_gpus_per_env_runner
+    learning = max(1, _learners(config)) * config.num_gpus_per_learner
+    return learning + config.num_env_runners * config.num_gpus_per_env_runner
 
 
 def fit(trial: Trial, machine: Machine) -> Trial:
     """Changes where the work is done, and never the number of envs or the batch."""
-    return _fit_gpus(_fit_cpus(_fit_runners(trial, machine), machine), machine)
+    for step in (_fit_runners, _fit_learners, _fit_cpus, _fit_gpus):
+        trial = step(trial, machine)
+    return trial
 
 
 def threads_for(trial: Trial, machine: Machine, trials: int) -> int:
     """The cores that one trial gets when as many run side by side as can."""
     needs = ((machine.cpus, cpus_needed(trial.config)), (machine.gpus, gpus_needed(trial.config)))
     side_by_side = min([trials, *(int(have / need) for have, need in needs if need)])
-    return max(1, machine.cpus // max(1, side_by_side))
+    return max(1, min(machine.cpus // max(1, side_by_side), machine.cpus_per_node or machine.cpus))
 
 
 def _fit_runners(trial: Trial, machine: Machine) -> Trial:
@@ -51,18 +70,33 @@ def _fit_runners(trial: Trial, machine: Machine) -> Trial:
     return trial.with_config(notice, num_env_runners=runners, num_envs_per_env_runner=envs_each)
 
 
-def _fit_cpus(trial: Trial, machine: Machine) -> Trial:
-    config = trial.config
-    if cpus_needed(config) <= machine.cpus:
+def _fit_learners(trial: Trial, machine: Machine) -> Trial:
+    config, room = trial.config, machine.cpus
+    if config.num_gpus_per_learner:
+        room = min(room, machine.gpus * int(1 / config.num_gpus_per_learner + 1e-9))
+    if _learners(config) <= room:
         return trial
-    runners = config.num_env_runners
-    each = min(config.num_cpus_per_env_runner, _share(machine.cpus, runners + 1))
-    main = min(config.num_cpus_for_main_process, _share(machine.cpus - runners * each, 1))
+    learners = room if room > 1 else 0
+    notice = f"Fitted to this machine: num_learners is {learners}. The gradient is unchanged."
+    return trial.with_config(notice, num_learners=learners)
+
+
+def _fit_cpus(trial: Trial, machine: Machine) -> Trial:
+    config, node = trial.config, machine.cpus_per_node or machine.cpus
+    requests = _cpu_requests(config)
+    processes, largest = sum(requests.values()), max(getattr(config, key) for key in requests)
+    if cpus_needed(config) <= machine.cpus and largest <= (node if node == machine.cpus else 1):
+        return trial
+    # Equal parts that pack into the nodes with nothing left stranded.
+    share = _share(node, math.ceil(processes / (machine.cpus // node)))
+    changes = {key: share for key in requests if getattr(config, key) > share}
+    if not changes:
+        return trial
     notice = (
         f"Fitted to this machine's {machine.cpus} CPUs: the file asks for {cpus_needed(config):g},"
         " so its processes share those that there are. The envs and the batch are unchanged."
     )
-    return trial.with_config(notice, num_cpus_for_main_process=main, num_cpus_per_env_runner=each)
+    return trial.with_config(notice, **changes)
 
 
 def _fit_gpus(trial: Trial, machine: Machine) -> Trial:
@@ -74,7 +108,9 @@ def _fit_gpus(trial: Trial, machine: Machine) -> Trial:
         return trial.with_config(notice, num_gpus_per_learner=0, num_gpus_per_env_runner=0)
     if config.num_env_runners <= _room_for_runners(config, machine.gpus):
         return trial
-    share = _share(1, math.ceil((config.num_env_runners + 1) / machine.gpus))
+    share = _share(
+        1, math.ceil((config.num_env_runners + max(1, _learners(config))) / machine.gpus)
+    )
     notice = f"Fitted to this machine's {machine.gpus} GPUs: each process gets {share:g} of one."
     learner = share if config.num_gpus_per_learner else 0
     return trial.with_config(notice, num_gpus_per_learner=learner, num_gpus_per_env_runner=share)
@@ -85,8 +121,11 @@ def _room_for_runners(config: SamplingConfig, gpus: int) -> float:
     each = config.num_gpus_per_env_runner
     if not each:
         return math.inf
-    beside_learner = int((1 - config.num_gpus_per_learner) / each + 1e-9)
-    return beside_learner + (gpus - 1) * int(1 / each + 1e-9)
+    learners = max(1, _learners(config))
+    beside_learners = (
+        int((1 - config.num_gpus_per_learner) / each + 1e-9) if learners <= gpus else 0
+    )
+    return min(learners, gpus) * beside_learners + max(0, gpus - learners) * int(1 / each + 1e-9)
 
 
 def _share(total: float, parts: int) -> float:

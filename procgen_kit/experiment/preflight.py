@@ -11,26 +11,48 @@ from procgen_kit.errors import InputError, RunError, collecting_notices, describ
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins.user_callbacks import load_callbacks
-from procgen_kit.trees import to_tensors
+from procgen_kit.trees import leaves, to_tensors
+
+_BYTES_BESIDE_AN_OBSERVATION = 64
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
     """The trials, tried out and fitted to the machine."""
     load_callbacks()
-    notices: dict[str, list[str]] = {}
+    tried: dict[str, tuple[int, list[str]]] = {}
     prepared = []
     for trial in trials:
         parts = trial.config.model_dump(include={"env_config", "model", "observation_filter"})
         kind = json.dumps([trial.experiment.run, trial.experiment.env, parts])
         with located(trial.name):
-            if kind not in notices:
-                with collecting_notices() as notices[kind]:
-                    _try_out(trial)
-            prepared.append(fit(trial.with_config(*notices[kind]), machine))
+            if kind not in tried:
+                with collecting_notices() as notices:
+                    tried[kind] = _try_out(trial), notices
+            observation_bytes, notices = tried[kind]
+            prepared.append(fit(trial.with_config(*notices), machine))
+            _check_memory(prepared[-1], observation_bytes, machine)
     return prepared
 
 
-def _try_out(trial: Trial) -> None:
+def _check_memory(trial: Trial, observation_bytes: int, machine: Machine) -> None:
+    config, kept = trial.config, trial.algorithm.observations_kept(trial.config)
+    # A remote runner's batch is also in its own memory, in the object store, and then joined.
+    batch = (config.train_batch_size + config.num_envs) * (3 if config.num_env_runners else 1)
+    needed = (batch + kept) * (observation_bytes + _BYTES_BESIDE_AN_OBSERVATION)
+    if needed > machine.memory:
+        cause = (
+            f"a buffer of {kept:,}"
+            if kept > batch
+            else f"train_batch_size {config.train_batch_size:,}"
+        )
+        raise InputError(
+            f"config: {cause} observations need about {needed / 1e9:,.1f} GB of memory, but this"
+            f" machine has {machine.memory / 1e9:,.1f} GB. Make it smaller."
+        )
+
+
+def _try_out(trial: Trial) -> int:
+    """Returns the size of an observation in bytes."""
     part = f"the env '{trial.experiment.env}' cannot be made"
     try:
         with closing(trial.make_env([0])) as env, torch.no_grad():
@@ -38,6 +60,7 @@ def _try_out(trial: Trial) -> None:
             part = f"config.model: the network fails on observations {env.observation_space}"
             policy = trial.make_policy(env.observation_space, env.action_space)
             policy.act(observations, trial.config.explore)
+            return sum(part[0].nbytes for part in leaves(observations))
     except (InputError, RunError):
         raise
     except Exception as error:

@@ -8,7 +8,9 @@ from gymnasium import Space
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
+from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.lookup import find_env
+from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
@@ -19,6 +21,7 @@ from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.options import Options, as_mapping, parse_options
 from procgen_kit.plugins import registry
+from procgen_kit.seeding import derive_seed
 
 ROLLOUT_KEYS = ("explore", "env_config", "horizon")
 
@@ -44,6 +47,10 @@ class Experiment(Options):
     """Keep only the newest so many. Null keeps all."""
     keep_best_checkpoint: bool = False
     """Beside those, keep the one with the highest `episode_reward_mean`."""
+    checkpoint_buffers: bool = True
+    """Save replay buffers in checkpoints. If false, a resumed run begins with empty ones."""
+    upload_dir: str | None = None
+    """A storage URI that gets a copy of the results, unless `--upload-dir` is given."""
     local_dir: str | None = None
     """Where results go, unless `--local-dir` is given. Null is ~/ray_results."""
 
@@ -90,6 +97,19 @@ class Trial:
                     " For one Gymnasium env, use register_env."
                 )
         return env
+
+    def make_guarded_env(self, seeds: list[int], guard: FaultGuard) -> VectorEnv:
+        """One that is renewed after a fault."""
+
+        def renewed(faults: int) -> VectorEnv:
+            return self.make_env([derive_seed(seed, "renewed", faults) for seed in seeds])
+
+        env = self.make_env(seeds)
+        *_, game = layers(env)
+        if isinstance(game, PythonEnvs):
+            game.guard = guard
+            return env
+        return Renewing(env, renewed, guard)
 
     def make_policy(self, observation_space: Space[Any], action_space: Space[Any]) -> Policy:
         def model() -> nn.Module:

@@ -1,6 +1,7 @@
 """The base classes of algorithms: a typed config, a policy, and an update."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -24,10 +25,12 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
 
     Each attribute that has `state_dict` and `load_state_dict` is saved in checkpoints. Name any
     other attribute that changes during training, a tensor or a plain value, in `saved_attributes`.
+    Those also named in `buffer_attributes` are compressed, and `checkpoint_buffers` can drop them.
     """
 
     config_class: ClassVar[type[SamplingConfig]] = SamplingConfig
     saved_attributes: ClassVar[tuple[str, ...]] = ()
+    buffer_attributes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigT, policy: PolicyT, device: torch.device) -> None:
         self.config = config
@@ -41,6 +44,11 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def make_policy(cls, config: ConfigT, task: Task) -> PolicyT:
         """Called in the learner, in each remote runner and in rollout."""
 
+    @classmethod
+    def observations_kept(cls, config: ConfigT) -> int:
+        """How many its buffers hold when full. A run that memory cannot hold is refused."""
+        return 0
+
     def learn(self, batch: Batch) -> dict[str, float]:
         """Improve the policy, and return figures for the results."""
         return {}
@@ -52,19 +60,29 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _stateful_parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
 
+    def _saved(self, names: Iterable[str]) -> dict[str, Any]:
+        parts = self._stateful_parts()
+        return {n: parts[n].state_dict() if n in parts else getattr(self, n) for n in names}
+
     def _state(self) -> dict[str, Any]:
-        """All but the policy, which has a file of its own."""
-        state = {name: part.state_dict() for name, part in self._stateful_parts().items()}
-        del state["policy"]
-        return state | {name: getattr(self, name) for name in self.saved_attributes}
+        """All but the policy and the buffers, which have files of their own."""
+        names = (*self._stateful_parts(), *self.saved_attributes)
+        return self._saved(
+            name for name in names if name not in ("policy", *self.buffer_attributes)
+        )
+
+    def _buffers(self) -> dict[str, Any]:
+        return self._saved(self.buffer_attributes)
 
     def _restore(self, state: dict[str, Any]) -> None:
         parts = self._stateful_parts()
         for name, value in state.items():
             if name in parts:
                 parts[name].load_state_dict(value)
+            elif torch.is_tensor(current := getattr(self, name)) and current.shape == value.shape:
+                current.detach().copy_(value)  # In place, since an optimiser may hold it.
             else:
-                setattr(self, name, value.to(self.device) if torch.is_tensor(value) else value)
+                setattr(self, name, value)
 
 
 class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):

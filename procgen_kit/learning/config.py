@@ -35,6 +35,16 @@ class SamplingConfig(Options):
     """Clip continuous actions to the env's bounds."""
     evaluation_config: dict[str, Any] = {}
     """Keys of `config` that differ in rollout: `explore`, `env_config` and `horizon`."""
+    evaluation_interval: NonNegativeInt | None = None
+    """Roll out after every so many iterations, on held-out levels if training has a fixed set."""
+    evaluation_duration: PositiveInt = 10
+    """Episodes in each such evaluation."""
+    min_sample_timesteps_per_iteration: NonNegativeInt = 0
+    """An iteration goes on sampling and learning until it has played this many steps."""
+    min_time_s_per_iteration: NonNegativeFloat = 0
+    """The same, for seconds."""
+    env_timeout_s: PositiveFloat | None = 60
+    """An env that takes longer than this over one step is renewed."""
     metrics_num_episodes_for_smoothing: PositiveInt = 100
     """Results average at least this many of the latest episodes."""
     num_cpus_for_main_process: NonNegativeFloat = 1
@@ -57,6 +67,10 @@ class LearningConfig(SamplingConfig):
 
     model: dict[str, Any] = {}
     """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
+    num_learners: NonNegativeInt = 0
+    """Processes that share each gradient step. With 0 the trial's own process learns."""
+    num_cpus_per_learner: NonNegativeFloat = 1
+    """CPUs reserved for each of those."""
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5

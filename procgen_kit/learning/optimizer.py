@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from procgen_kit.learning import gradients
+from procgen_kit.learning import gradients, peers
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.gradients import Loss, Plan
 from procgen_kit.trees import Tree
@@ -29,10 +29,14 @@ class Optimizer:
         `loss` may be called on any part of the rows, and on several parts at once. So it must be a
         mean over its samples, use the module that it is handed, and change nothing.
         """
+
+        def compute(share: Tensor) -> peers.Sums:
+            plan = self._plan(loss, data, share)
+            return gradients.compute(self._module, self._parameters, loss, data, share, plan)
+
         self._module.train()
         try:
-            plan = self._plan(loss, data, rows)
-            sums, report = gradients.compute(self._module, self._parameters, loss, data, rows, plan)
+            sums, report = peers.shared_out(compute, rows)
         finally:
             self._module.eval()
         for parameter, gradient in zip(self._parameters, sums, strict=True):

@@ -1,7 +1,13 @@
 """The RLlib AlgorithmConfig that places a trial's runners and learner."""
 
+import math
+from typing import Any
+from unittest import mock
+
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.learner import learner_group
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.train.backend import BackendConfig
 
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.learner import DenseLearner, PolicyModule
@@ -18,10 +24,11 @@ class DenseConfig(AlgorithmConfig):
 
     def for_job(self, job: Job) -> "DenseConfig":
         self.job, config = job, job.experiment["config"]
+        learners = config.get("num_learners", 0)
         self.env_runners(
             env_runner_cls=DenseEnvRunner,
             num_env_runners=config["num_env_runners"],
-            num_cpus_per_env_runner=config["num_cpus_per_env_runner"],
+            num_cpus_per_env_runner=_ray_amount(config["num_cpus_per_env_runner"]),
             num_gpus_per_env_runner=config["num_gpus_per_env_runner"],
             create_local_env_runner=False,
             add_default_connectors_to_env_to_module_pipeline=False,
@@ -31,14 +38,20 @@ class DenseConfig(AlgorithmConfig):
         )
         self.learners(
             learner_class=DenseLearner,
-            num_cpus_per_learner=0,
+            num_learners=learners,
+            num_cpus_per_learner=_ray_amount(config["num_cpus_per_learner"]) if learners else 0,
             num_gpus_per_learner=config["num_gpus_per_learner"],
             add_default_connectors_to_learner_pipeline=False,
         )
-        self.resources(num_cpus_for_main_process=config["num_cpus_for_main_process"])
+        self.resources(num_cpus_for_main_process=_ray_amount(config["num_cpus_for_main_process"]))
         self.debugging(log_sys_usage=False, log_level="ERROR")
         self._dont_auto_sync_env_runner_states = True
         return self
+
+    def build_learner_group(self, **kwargs: Any) -> Any:
+        """Ray Train's own meeting point listens on every interface, so the learners open theirs."""
+        with mock.patch.object(learner_group, "_get_backend_config", return_value=BackendConfig()):
+            return super().build_learner_group(**kwargs)
 
     @property
     def is_online(self) -> bool:
@@ -46,3 +59,8 @@ class DenseConfig(AlgorithmConfig):
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=PolicyModule, model_config={"job": self.job})
+
+
+def _ray_amount(cpus: float) -> float:
+    """Ray takes no empty bundle, and no fraction above 1."""
+    return math.floor(cpus) if cpus > 1 else max(cpus, 0.001)

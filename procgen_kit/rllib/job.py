@@ -14,6 +14,9 @@ class Job:
     experiment: dict[str, Any]
     workspace: str
     folder: str
+    storage: str | None
+    node: str
+    """The Ray node that holds `folder`."""
     threads: int
     launch: str
     """Names this command's interruption flag."""

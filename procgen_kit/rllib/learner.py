@@ -1,19 +1,22 @@
 """RLlib's RLModule and Learner around a policy and its algorithm."""
 
 import math
+import socket
 from typing import Any
 
+import ray
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from torch import distributed
+from torch._C._distributed_c10d import TCPStore
 
-from procgen_kit import interruption
+from procgen_kit import cpu, interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError
-from procgen_kit.learning.batch import Batch
+from procgen_kit.runtime.workers import join_launch
 from procgen_kit.seeding import derive_seed, random_state, seed_process, set_random_state
-from procgen_kit.trees import Tree, to_arrays
 
 
 class PolicyModule(TorchRLModule):
@@ -26,11 +29,35 @@ class PolicyModule(TorchRLModule):
 
 class DenseLearner(TorchLearner):
     def configure_optimizers(self) -> None:
-        trial = self.config.job.trial()
+        job, learners = self.config.job, self.config.num_learners
+        if learners:
+            join_launch(job.launch)
+            cpu.configure(max(1, job.threads // learners))
+        trial = job.trial()
+        self._saves_buffers = trial.experiment.checkpoint_buffers
         self.policy = self.module[DEFAULT_MODULE_ID].policy
         self.algorithm = trial.algorithm(trial.config, self.policy, self.device)
 
-    def update(self, *, batch: Batch, timesteps: int) -> dict[str, float]:
+    def _make_modules_ddp_if_necessary(self) -> None:
+        """DDP would see only one forward method. The Optimizer sums the gradients itself."""
+
+    def open_meeting(self) -> tuple[str, int]:
+        """On the first learner: a port for the others, on this node's Ray address only."""
+        host = ray.util.get_node_ip_address()
+        self._meeting = socket.create_server((host, 0))
+        return host, self._meeting.getsockname()[1]
+
+    def meet(self, host: str, port: int) -> None:
+        rank, count = self._learner_index, self.config.num_learners
+        listener = None if rank else self._meeting.detach()
+        store = TCPStore(host, port, count, not rank, master_listen_fd=listener)
+        backend = "nccl" if self.config.num_gpus_per_learner == 1 else "gloo"
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
+
+    def update(self, *, batch: Any, timesteps: int, seconds_left: float) -> dict[str, float]:
+        interruption.allow_seconds(seconds_left)
+        if isinstance(batch, ray.ObjectRef):
+            batch = ray.get(batch)
         try:
             figures: dict[str, float] = self.algorithm._update(batch, timesteps)
         except interruption.Interrupted:
@@ -45,16 +72,18 @@ class DenseLearner(TorchLearner):
             )
         return figures
 
-    def weights(self) -> Tree:
-        return to_arrays(dict(self.policy.state_dict()))
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {name: weight.cpu() for name, weight in self.policy.state_dict().items()}
 
     def snapshot(self) -> Snapshot:
         state = {"algorithm": self.algorithm._state(), "random": random_state()}
-        return Snapshot(dict(self.policy.state_dict()), state)
+        return Snapshot(
+            self.weights(), state, self.algorithm._buffers() if self._saves_buffers else {}
+        )
 
     def restore(self, snapshot: Snapshot) -> None:
         self.policy.load_state_dict(snapshot.weights)
-        self.algorithm._restore(snapshot.state["algorithm"])
+        self.algorithm._restore(snapshot.state["algorithm"] | snapshot.buffers)
         set_random_state(snapshot.state["random"])
 
     def compute_loss_for_module(self, **kwargs: Any) -> Any:

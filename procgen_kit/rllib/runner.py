@@ -12,6 +12,7 @@ from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 
 from procgen_kit import cpu, interruption
+from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import RunError, report
 from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -62,11 +63,15 @@ class DenseEnvRunner(EnvRunner):
         if self.worker_index:
             seed_process(derive_seed(seed, "runner", self.worker_index, timesteps))
         first = max(0, self.worker_index - 1) * count
-        env = trial.make_env([derive_seed(seed, "env", first + i, timesteps) for i in range(count)])
+        seeds = [derive_seed(seed, "env", first + row, timesteps) for row in range(count)]
+        guard = FaultGuard(trial.config.env_timeout_s, count)
+        env = trial.make_guarded_env(seeds, guard)
         if self.policy is None:
             self.policy = trial.make_policy(env.observation_space, env.action_space).to(self.device)
         callbacks = load_callbacks()
-        return Sampler(Player(env, self.policy, trial.config, self.device, callbacks), callbacks)
+        return Sampler(
+            Player(env, self.policy, trial.config, self.device, callbacks), callbacks, guard
+        )
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Returns an error. RLlib would restart the runner instead, and a bug would look hung."""
@@ -74,6 +79,9 @@ class DenseEnvRunner(EnvRunner):
             return func(self, *args, **kwargs)
         except Exception as error:
             return RunError(f"in runner {self.worker_index} (pid {os.getpid()}):\n{report(error)}")
+
+    def __repr__(self) -> str:
+        return f"{self._job.name} runner {self.worker_index}"
 
     def get_spaces(self) -> dict[str, Any]:
         with closing(self._job.trial().make_env([0])) as env:

@@ -14,14 +14,34 @@ from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.runs.storage import is_uri
 
 FORMAT_VERSION = 1
 RECORD, EXPERIMENT, ERROR = "run.json", "experiment.yaml", "error.txt"
 
 
-def experiment_folder(trial: Trial, local_dir: str | None) -> Path:
-    root = local_dir or trial.experiment.local_dir or "~/ray_results"
-    return Path(os.path.abspath(os.path.expanduser(root)), trial.name)
+@dataclass(frozen=True)
+class Destination:
+    """Where results go, as the command line has it. It overrides the experiment's own keys."""
+
+    local_dir: str | None = None
+    upload_dir: str | None = None
+    resume: bool = False
+
+    def folder(self, trial: Trial) -> Path:
+        root = self.local_dir or trial.experiment.local_dir
+        if not root or is_uri(root):
+            root = "~/ray_results"
+        return Path(os.path.abspath(os.path.expanduser(root)), trial.name)
+
+    def storage(self, trial: Trial) -> str | None:
+        root = self.local_dir or trial.experiment.local_dir or ""
+        upload = self.upload_dir or trial.experiment.upload_dir
+        if upload and is_uri(root):
+            raise InputError("the local dir and the upload dir are both storage URIs. Keep one.")
+        if upload and not is_uri(upload):
+            return Path(upload).expanduser().absolute().as_uri()
+        return root if is_uri(root) else upload
 
 
 @dataclass

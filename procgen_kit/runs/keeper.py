@@ -1,6 +1,7 @@
 """After each iteration: write the result, decide whether to stop, and checkpoint if it is time."""
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from procgen_kit.checkpoints.search import prune
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
 from procgen_kit.tracking.result_files import ResultFiles, plain
 
 INTERRUPTED = "interrupted"
@@ -19,9 +21,12 @@ _SECONDS_TO_WIND_DOWN = 2.0
 
 
 class RunKeeper:
-    def __init__(self, trial: Trial, folder: Path, last_result: dict[str, Any]) -> None:
+    def __init__(
+        self, trial: Trial, folder: Path, last_result: dict[str, Any], storage: str | None
+    ) -> None:
         """`last_result` is that of the checkpoint being resumed, or empty."""
         self._trial, self._folder = trial, folder
+        self._storage = Storage(storage, trial.name, folder.name) if storage else None
         self._origin: float = time.monotonic() - last_result.get("time_total_s", 0)
         self._saved_at = self.seconds
         self._seconds_to_save = 0.0
@@ -52,7 +57,7 @@ class RunKeeper:
         result.update(done=bool(reason), stop_reason=reason)
         try:
             self._files.write(result)
-            if self._checkpoint_is_due(result):
+            if is_due := self._checkpoint_is_due(result):
                 self._save(result, snapshot)
         except OSError as error:
             raise RunError(
@@ -60,11 +65,21 @@ class RunKeeper:
                 " intact. Make room or mend the folder, then train again with --resume."
             ) from None
         if reason:
-            self.close()
+            self._files.close()
+        if self._storage and (is_due or reason):
+            self._upload(self._storage, is_last=bool(reason))
         return result
 
-    def close(self) -> None:
-        self._files.close()
+    def _upload(self, storage: Storage, is_last: bool) -> None:
+        began = self.seconds
+        try:
+            storage.upload(self._folder)
+        except STORAGE_ERRORS as error:
+            problem = f"cannot upload to {storage.uri}: {error}. The results are in {self._folder}."
+            if is_last:
+                raise RunError(problem) from None
+            print(f"Training goes on, but it {problem}", file=sys.stderr)
+        self._seconds_to_save += self.seconds - began
 
     def _checkpoint_is_due(self, result: dict[str, Any]) -> bool:
         experiment = self._trial.experiment

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.checkpoints.checkpoint import POLICY, STATE, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import Warn, numbered, sound_checkpoints
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.runs.folder import RECORD, RunFolder, experiment_folder
+from procgen_kit.runs.folder import RECORD, Destination, RunFolder
 from procgen_kit.runs.keeper import INTERRUPTED
+from procgen_kit.runs.storage import Storage
 from procgen_kit.seeding import fresh_seed
 from procgen_kit.tracking.provenance import this_launch
 from procgen_kit.tracking.result_files import read_results
@@ -24,6 +25,7 @@ from procgen_kit.tracking.result_files import read_results
 class Run:
     trial: Trial
     folder: Path
+    storage: str | None
     resumes: Checkpoint | None = None
     is_finished: bool = False
 
@@ -31,37 +33,44 @@ class Run:
 def plan_runs(
     requested: Sequence[Trial],
     fitted: Sequence[Trial],
-    local_dir: str | None,
-    resume: bool,
+    destination: Destination,
     warn: Warn,
 ) -> list[Run]:
-    earlier = _earlier_runs(requested, local_dir, warn) if resume else [None] * len(requested)
+    stores = {(destination.storage(t), t.name, destination.folder(t)) for t in requested}
+    for uri, name, parent in stores:
+        if uri:
+            Storage(uri, name).check_writable()
+        if uri and destination.resume:
+            Storage(uri, name).download(parent)
+    earlier: list[RunFolder | None] = [None] * len(requested)
+    if destination.resume:
+        earlier = _earlier_runs(requested, destination, warn)
     for claimed in filter(None, earlier):
         claimed.lock()
     launch, runs = this_launch(), []
     for wanted, trial, folder in zip(requested, fitted, earlier, strict=True):
-        checkpoint = None
+        checkpoint, storage = None, destination.storage(wanted)
         if folder:
-            checkpoint = next(sound_checkpoints(folder.path, (POLICY, STATE), warn), None)
+            checkpoint = next(sound_checkpoints(folder.path, warn), None)
             if _is_finished(wanted, folder, checkpoint):
-                runs.append(Run(trial, folder.path, checkpoint, is_finished=True))
+                runs.append(Run(trial, folder.path, storage, checkpoint, is_finished=True))
                 continue
             _clear_the_way(folder.path, checkpoint)
         else:
             seed = fresh_seed() if wanted.config.seed is None else wanted.config.seed
-            folder = RunFolder.create(experiment_folder(wanted, local_dir), wanted, seed)
+            folder = RunFolder.create(destination.folder(wanted), wanted, seed)
             folder.lock()
         trial = trial.with_config(seed=folder.record["seed"])
         folder.describe(wanted, trial, launch)
-        runs.append(Run(trial, folder.path, checkpoint))
+        runs.append(Run(trial, folder.path, storage, checkpoint))
     return runs
 
 
 def _earlier_runs(
-    trials: Sequence[Trial], local_dir: str | None, warn: Warn
+    trials: Sequence[Trial], destination: Destination, warn: Warn
 ) -> list[RunFolder | None]:
     """For each trial, the newest run of the same experiment. Refuses a changed one."""
-    parents = [experiment_folder(trial, local_dir) for trial in trials]
+    parents = [destination.folder(trial) for trial in trials]
     unclaimed = {parent: _runs_in(parent) for parent in dict.fromkeys(parents)}
     found: list[RunFolder | None] = []
     for trial, parent in zip(trials, parents, strict=True):
@@ -109,7 +118,7 @@ def _differences(run: RunFolder, trial: Trial) -> list[str]:
         if key == "config.seed" and now == run.record["seed"]:
             continue
         is_raised = key.startswith("stop.") and new.get(key, math.inf) >= old.get(key, math.inf)
-        if was != now and not is_raised and key != "local_dir":
+        if was != now and not is_raised and key not in ("local_dir", "upload_dir"):
             lines.append(f"{key}: was {was!r}, is now {now!r}")
     return lines
 

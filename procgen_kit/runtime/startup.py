@@ -16,17 +16,21 @@ from procgen_kit.experiment.machine import Machine
 def this_machine() -> Machine:
     """What this process may use, within any container's quota. Starts nothing."""
     import torch
+    from ray._common.utils import get_system_memory
     from ray._private.utils import get_num_cpus
 
     cpus = get_num_cpus()
     if hasattr(os, "sched_getaffinity"):
         cpus = min(cpus, len(os.sched_getaffinity(0)))
-    return Machine(max(1, int(cpus)), torch.cuda.device_count())
+    return Machine(max(1, int(cpus)), torch.cuda.device_count(), get_system_memory())
 
 
 @contextlib.contextmanager
-def local_ray(machine: Machine) -> Iterator[Path]:
-    """Yields a scratch folder, which is removed with Ray's own files afterwards."""
+def local_ray(machine: Machine, object_store_memory: int | None = None) -> Iterator[Path]:
+    """Yields a scratch folder, which is removed with Ray's own files afterwards.
+
+    With `cpus_per_node`, several nodes are emulated on this machine.
+    """
     import ray
     from ray._private import ray_constants
 
@@ -35,27 +39,36 @@ def local_ray(machine: Machine) -> Iterator[Path]:
     # Socket paths have a length limit, which a long TMPDIR would break.
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
     scratch = Path(tempfile.mkdtemp(prefix="pk-", dir=short))
-    try:
+    node = {
+        "num_cpus": machine.cpus_per_node or machine.cpus,
+        "num_gpus": machine.gpus,
+        "resources": {"TPU": 0},  # Finding a TPU would also ask a metadata address.
+        "object_store_memory": object_store_memory,
+        "include_dashboard": False,
+    }
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         with _contained():
-            ray.init(
-                address="local",  # Otherwise Ray joins any cluster that was left running.
-                num_cpus=machine.cpus,
-                num_gpus=machine.gpus,
-                resources={"TPU": 0},  # Finding a TPU would also ask a metadata address.
-                include_dashboard=False,
-                logging_level=logging.CRITICAL,
-                _temp_dir=str(scratch),
-            )
+            if machine.cpus_per_node:
+                from ray.cluster_utils import Cluster
+
+                cluster = Cluster()
+                stack.callback(cluster.shutdown)
+                cluster.add_node(**node, temp_dir=str(scratch))
+                for _ in range(1, machine.cpus // machine.cpus_per_node):
+                    cluster.add_node(**node | {"num_gpus": 0})
+                ray.init(cluster.address, logging_level=logging.CRITICAL)
+            else:
+                # Without "local", Ray joins any cluster that was left running.
+                ray.init("local", logging_level=logging.CRITICAL, _temp_dir=str(scratch), **node)
+        stack.callback(ray.shutdown)
         yield scratch
-    finally:
-        ray.shutdown()
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
     """What `ray.init` has no argument for."""
-    from ray._private import services, utils
+    from ray._private import services
     from ray._private.node import Node
 
     detached = functools.partial(services.ConsolePopen, start_new_session=True)
@@ -67,6 +80,13 @@ def _contained() -> Iterator[None]:
         # A signal to our process group must not end Ray before the trials have saved. The kernel
         # still ends these processes when this one dies.
         mock.patch.object(services, "ConsolePopen", detached),
-        mock.patch.object(utils, "set_sigterm_handler"),
+        keeping_our_signals(),
     ):
         yield
+
+
+def keeping_our_signals() -> contextlib.AbstractContextManager[object]:
+    """`ray.init` would install a SIGTERM handler that exits at once."""
+    from ray._private import utils
+
+    return mock.patch.object(utils, "set_sigterm_handler")

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
 
 from procgen_kit.experiment.machine import Machine, threads_for
 from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
-from procgen_kit.rllib.kept_run import TrialError
+from procgen_kit.rllib.kept_run import FAILURE
 from procgen_kit.runs.planning import Run
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.workers import interrupt_launch, silence_ray
@@ -22,6 +23,10 @@ from procgen_kit.tracking.progress import ProgressDisplay
 
 _SECONDS_TO_SAVE = 60
 """After a signal, how long trials get before they are ended without a last checkpoint."""
+_SECONDS_TO_BE_PLACED = 900
+"""Long enough for a cluster to add a node."""
+_RESTARTS = 3
+"""Of a trial whose own process dies."""
 
 
 class _Observer(tune.Callback):
@@ -32,18 +37,31 @@ class _Observer(tune.Callback):
         self._display, self._signals, self._launch = display, signals, launch
         self._awaited: list[Any] | None = None
         self._deadline = 0.0
+        self._busy_at = time.monotonic()
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
-        self._display.update(trial.config["folder"], result)
+        if FAILURE in result:
+            self._fail(trial, result[FAILURE])
+        else:
+            self._display.update(trial.config["folder"], result)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        text = str(trial.get_pickled_error() or trial.get_error())
-        self.errors[Path(trial.config["folder"])] = TrialError.text_in(text) or text
+        cause = str(trial.get_pickled_error() or trial.get_error()).strip()
+        self._fail(trial, f"its process died {trial.num_failures} times. The last time:\n{cause}")
+
+    def _fail(self, trial: Any, text: str) -> None:
+        self.errors[Path(trial.config["folder"])] = text
         self._display.fail(trial.config["folder"])
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+        if any(trial.status == "RUNNING" for trial in trials):
+            self._busy_at = time.monotonic()
+        elif time.monotonic() - self._busy_at > _SECONDS_TO_BE_PLACED:
+            for trial in (trial for trial in trials if trial.status == "PENDING"):
+                self._fail(trial, f"Ray found no room for it in {_SECONDS_TO_BE_PLACED} s.")
+            raise _WoundDownError
         if not self._signals.received:
             return
         if self._awaited is None:
@@ -60,21 +78,35 @@ class _WoundDownError(Exception):
 
 
 def run_trials(
-    runs: Sequence[Run], machine: Machine, scratch: Path, display: ProgressDisplay, signals: Signals
+    runs: Sequence[Run],
+    machine: Machine,
+    scratch: Path,
+    is_shipped: bool,
+    display: ProgressDisplay,
+    signals: Signals,
 ) -> dict[Path, str]:
     """Returns the error of each run that failed, by its folder."""
     silence_ray()
     launch = f"procgen-kit-{secrets.token_hex(8)}"
     experiments = []
     for run in runs:
-        trial = run.trial
-        threads = threads_for(trial, machine, len(runs))
         job = Job(
-            trial.name, trial.to_dict(), str(workspace.root()), str(run.folder), threads, launch
+            name=run.trial.name,
+            experiment=run.trial.to_dict(),
+            workspace="." if is_shipped else str(workspace.root()),
+            folder=str(run.folder),
+            storage=run.storage,
+            node=ray.get_runtime_context().get_node_id(),
+            threads=threads_for(run.trial, machine, len(runs)),
+            launch=launch,
         )
         experiments.append(
             tune.Experiment(
-                "trials", DenseAlgorithm, config=dataclasses.asdict(job), storage_path=str(scratch)
+                "trials",
+                DenseAlgorithm,
+                config=dataclasses.asdict(job),
+                storage_path=str(scratch),
+                max_failures=_RESTARTS,
             )
         )
     observer = _Observer(display, signals, launch)

@@ -55,6 +55,7 @@ class Player:
         meter = self.env._meter
         meter.returns[rows] = meter.lengths[rows] = self._actions_taken[rows] = 0
         put(self.observations, rows, self.env.reset(rows))
+        meter.lost.difference_update(rows.tolist())
         for row in rows.tolist() if self._hooks else ():
             first = take(take(self.observations, [row]), 0)
             self._episodes[row] = Episode(row, self._level_seed(row), last_observation=first)
@@ -68,6 +69,8 @@ class Player:
             actions, extras = to_arrays(self._policy.act(seen, self._config.explore))
         env_actions = self._convert(actions)
         step = self.env.step(env_actions, rows)
+        if self.env._meter.lost:
+            step = self._cut_off_lost(step, rows)
         put(self.observations, index, step.observations)
 
         truncated = step.truncated
@@ -80,6 +83,9 @@ class Player:
             self._call_hooks(rows, env_actions, step, ends)
         return Move(actions, extras, step, rows[ends])
 
+    def outcomes(self, ended: Rows) -> list[Outcome]:
+        return [self.outcome(row) for row in ended.tolist() if row not in self.env._meter.lost]
+
     def outcome(self, row: int) -> Outcome:
         """Of the episode that has just ended in this env."""
         meter = self.env._meter
@@ -91,6 +97,16 @@ class Player:
             {name: float(value) for name, value in metrics.items()},
         )
 
+    def _cut_off_lost(self, step: Step, rows: Rows) -> Step:
+        """A lost episode times out where it stood, so its earlier steps can still be learnt."""
+        lost = np.isin(rows, list(self.env._meter.lost))
+        put(step.observations, lost, take(self.observations, rows[lost]))
+        return step._replace(
+            rewards=np.where(lost, 0, step.rewards),
+            terminated=step.terminated & ~lost,
+            truncated=step.truncated | lost,
+        )
+
     def _level_seed(self, row: int) -> int | None:
         seeds = self.env._meter.level_seeds
         return None if seeds is None else int(seeds[row])
@@ -99,6 +115,8 @@ class Player:
         every_step = "on_episode_step" in self._hooks
         for at in range(len(rows)) if every_step else np.flatnonzero(ends).tolist():
             row = int(rows[at])
+            if row in self.env._meter.lost:
+                continue
             episode = self._episodes[row]
             episode.total_reward = float(self.env._meter.returns[row])
             episode.length = int(self.env._meter.lengths[row])

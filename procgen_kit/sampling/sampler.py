@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from procgen_kit import interruption
+from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import zeros
 from procgen_kit.environments.vector_env import BudgetSpent
 from procgen_kit.learning.batch import Batch
@@ -19,6 +20,7 @@ class Sample:
     """None if not even one step of the whole vector was played."""
     game_steps: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
+    env_faults: int = 0
     budget_spent: bool = False
     """A wrapper needed more game steps than were left, so sampling cannot go on."""
 
@@ -65,8 +67,11 @@ class _Recorder:
 class Sampler:
     """Episodes run on from one call to the next."""
 
-    def __init__(self, player: Player, callbacks: Callbacks) -> None:
+    def __init__(
+        self, player: Player, callbacks: Callbacks, guard: FaultGuard | None = None
+    ) -> None:
         self.player = player
+        self._guard = guard
         self._callbacks = callbacks
         self._rows = np.arange(player.env.num_envs)
         self._has_begun = False
@@ -75,7 +80,7 @@ class Sampler:
         """Up to `steps` steps of every env, at a cost of at most `budget` game steps."""
         meter, sample = self.player.env._meter, Sample()
         start, meter.limit = meter.total, meter.total + budget
-        recorder = None
+        recorder, faults = None, self._guard.faults if self._guard else 0
         try:
             if not self._has_begun:
                 self.player.begin(self._rows)
@@ -86,6 +91,7 @@ class Sampler:
             sample.budget_spent = True
         sample.batch = recorder.batch() if recorder else None
         sample.game_steps = meter.total - start
+        sample.env_faults = self._guard.faults - faults if self._guard else 0
         if sample.batch and overrides(self._callbacks, "on_sample_end"):
             self._callbacks.on_sample_end(samples=sample.batch)
         return sample
@@ -102,7 +108,10 @@ class Sampler:
             if is_whole:
                 recorder.record(move, player.observations)
             if len(move.ended):
-                outcomes.extend(map(player.outcome, move.ended.tolist()))
+                finished = player.outcomes(move.ended)
+                outcomes += finished
+                if finished and self._guard:
+                    self._guard.note_finished_episode()
                 player.begin(move.ended)
                 if is_whole:
                     recorder.observe(player.observations)

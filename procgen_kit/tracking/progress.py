@@ -1,5 +1,6 @@
 """The live display: steps, steps/s, return and time left. In a log it is a line now and then."""
 
+import json
 import math
 import time
 from collections import deque
@@ -48,8 +49,9 @@ class _Pace:
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, verbosity: int) -> None:
+        """At verbosity 1 each result gets a line, and at 2 it is printed whole."""
+        self._console, self._verbosity = console, verbosity
         self._trials: dict[str, tuple[str, TaskID, _Pace]] = {}
         self._progress = Progress(
             SpinnerColumn(),
@@ -80,9 +82,11 @@ class ProgressDisplay:
             task, status=status, completed=done, total=None if done is None else 1
         )
         is_due = result["done"] or time.monotonic() - pace.printed >= _SECONDS_BETWEEN_LINES
-        if is_due and not self._console.is_terminal:
+        if self._verbosity or (is_due and not self._console.is_terminal):
             pace.printed = time.monotonic()
             self._console.print(f"{label}  {status}".strip())
+        if self._verbosity > 1:
+            self._console.print(json.dumps(result, default=str))
 
     def fail(self, key: str) -> None:
         self._progress.update(self._trials[key][1], status="failed", total=1)

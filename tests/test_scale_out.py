@@ -1,0 +1,104 @@
+import os
+import shlex
+import signal
+
+import pytest
+import ray
+import safetensors.torch
+import torch
+import yaml
+from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
+from processes import Training
+from ray.cluster_utils import Cluster
+
+from procgen_kit.runtime.startup import _contained
+
+MODEL = """
+    import ray
+    from torch import nn
+    from procgen_kit.api import register_model
+
+    @register_model("only_here")
+    def make(space, options):
+        if ray.is_initialized():
+            print(ray.get_runtime_context().get_node_id(), __file__, file=open({log!r}, "a"))
+        return nn.Linear(4, 8)
+"""
+
+
+def test_two_learners_take_the_same_steps_as_one(tmp_path):
+    """One iteration of several steps, in minibatches that do not halve evenly."""
+    config = SMALL_PPO | {"seed": 0, "minibatch_size": 86, "num_epochs": 2, "lr": 0.01}
+    file = write_experiments(
+        tmp_path,
+        one=experiment(stop={"training_iteration": 1}, num_env_runners=1, **config),
+        two=experiment(stop={"training_iteration": 1}, num_env_runners=1, num_learners=2, **config),
+    )
+    kit("train", "-f", file, "--local-dir", tmp_path, "--ray-num-cpus", 2)
+    load = safetensors.torch.load_file
+    one, two = (
+        load(newest_checkpoint(tmp_path / n) / "policy.safetensors") for n in ("one", "two")
+    )
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+    one, two = (
+        results(tmp_path / name)[0]["learners"]["default_policy"] for name in ("one", "two")
+    )
+    assert two == pytest.approx(one, rel=1e-3, abs=1e-5)
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """Two nodes on loopback, started with the kit's own precautions, far from the workspace."""
+    node = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
+    quick = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 1000}
+    with _contained():
+        nodes = Cluster(initialize_head=True, head_node_args=node | {"_system_config": quick})
+        try:
+            yield nodes, nodes.add_node(**node)
+        finally:
+            nodes.shutdown()
+            ray.shutdown()
+
+
+def test_a_cluster_gets_the_workspace_and_survives_the_loss_of_a_node(cluster, tmp_path):
+    nodes, second = cluster
+    log = tmp_path / "loaded.log"
+    write(tmp_path / "models/only_here.py", MODEL.format(log=str(log)))
+    config = SMALL_PPO | {"model": {"custom_model": "only_here"}, "num_env_runners": 2}
+    file = write_experiments(tmp_path, a=experiment(**config))
+    bucket = (tmp_path / "bucket").as_uri()
+
+    with Training(file, "--ray-address", nodes.address, "--upload-dir", bucket) as training:
+        training.until(training.rows)
+        loads = [line.split() for line in log.read_text().splitlines()]
+        assert any(node == second.node_id and str(tmp_path) not in path for node, path in loads)
+        before = len(training.rows())
+        with _contained():
+            nodes.remove_node(second, allow_graceful=False)
+
+        def has_recovered():
+            rows = training.rows()[before:]
+            health = [row["fault_tolerance"]["num_healthy_workers"] for row in rows]
+            return len(rows) > 5 and min(health[:-3]) < 2
+
+        training.until(has_recovered)
+        os.kill(training.process.pid, signal.SIGTERM)
+        training.finish(128 + signal.SIGTERM)
+    assert results(tmp_path / "bucket") == training.rows()
+    assert "Episode #4" in kit("rollout", f"{bucket}/a", cwd=tmp_path).stdout
+
+
+def test_kuberay_job_has_workers_that_scale_and_a_run_that_resumes():
+    arguments = ["--set", "config.num_env_runners=4", "--set", "config.lr=[[0, 1], [9, 0]]"]
+    arguments += ["-s", "1", "-s", "2", "--upload-dir", "s3://bucket/my runs"]
+    file = "experiments/impala-baseline.yaml"
+    job = yaml.safe_load(kit("kuberay", "-f", file, "--image", "mine:1", *arguments).stdout)
+    assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
+    command, cluster = shlex.split(job["spec"]["entrypoint"]), job["spec"]["rayClusterSpec"]
+    assert {*arguments, f"/home/aicrowd/{file}", "--resume", "--ray-address"} <= set(command)
+    assert job["spec"]["backoffLimit"] > 0
+    assert cluster["enableInTreeAutoscaling"]
+    (workers,) = cluster["workerGroupSpecs"]
+    assert (workers["minReplicas"], workers["maxReplicas"]) == (4, 8)
+    (head,) = cluster["headGroupSpec"]["template"]["spec"]["containers"]
+    assert (head["image"], head["resources"]["limits"]["nvidia.com/gpu"]) == ("mine:1", 1)
