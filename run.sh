@@ -142,4 +142,5 @@ if [[ "${rollout_arguments[0]:--}" == -* ]]; then
     done
   fi
 fi
-exec "$python" "$root/rollout.py" "${which[@]}" --episodes "$EPISODES" "${rollout_arguments[@]}"
+[[ " ${rollout_arguments[*]} " == *" --steps"[\ =]* ]] || which+=(--episodes "$EPISODES")
+exec "$python" "$root/rollout.py" "${which[@]}" "${rollout_arguments[@]}"

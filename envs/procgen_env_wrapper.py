@@ -1,7 +1,7 @@
 """Procgen, through EnvPool's build of OpenAI's games."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, model_validator
 
 from envs.procgen_games import GAMES, Mode
 from envs.sequential_levels import LEVELS, SequentialLevels
-from procgen_kit.api import EnvPoolEnvs, Options, VectorEnv, register_vector_env
+from procgen_kit.api import EnvPoolEnvs, OldGymGame, Options, VectorEnv, register_vector_env
 
 if TYPE_CHECKING:
     GameName = str
@@ -85,3 +85,17 @@ def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     env.score_range = {"easy": GAMES[game].easy, "hard": GAMES[game].hard}.get(mode)
     env.frames_per_second = 15
     return env
+
+
+class ProcgenEnvWrapper(OldGymGame):
+    """One game behind Gym's old interface, for wrappers that were written for the 2020 kit."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        unused = ("return_min", "return_blind", "return_max", "render_mode", "rollout")
+        options = ProcgenOptions.parse(
+            {k: v for k, v in config.items() if k not in unused}, "env_config"
+        )
+        super().__init__(lambda seeds: make_procgen(options, seeds))
+        self.config, self.env_name = options.model_dump(), options.env_name
+        self.return_min = -12 if self.env_name == "fruitbot" else 0
+        self.return_blind, self.return_max = GAMES[self.env_name].easy

@@ -1,5 +1,7 @@
 """The public Python interface: what the files of a workspace import. See docs/extending.md."""
 
+from procgen_kit.compat.old_gym import OldGymGame
+from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
@@ -19,15 +21,49 @@ from procgen_kit.plugins.decorators import (
     register_model,
     register_vector_env,
 )
+from procgen_kit.plugins.keras_models import import_keras
 from procgen_kit.sampling.callbacks import Callbacks, Episode
 from procgen_kit.trees import Tree, leaves, take, tree_map
 
 __all__ = [
-    "ActorCritic", "Algorithm", "Batch", "Callbacks", "EnvPoolEnvs", "Episode", "InputError",
-    "LearningAlgorithm", "LearningConfig", "Optimizer", "Options", "Policy", "Rows",
-    "SamplingConfig", "Schedule", "Simulator", "Step", "Task", "Tree", "VectorEnv", "VectorWrapper",
-    "explained_variance", "flatten_time", "frames_to_float", "generalized_advantages", "is_image",
-    "leaves", "minibatch_indices", "notify",
-    "register_algorithm", "register_env", "register_model",
-    "register_vector_env", "space_tree", "take", "tree_map", "value_at",
+    "ActorCritic",
+    "Algorithm",
+    "Batch",
+    "Callbacks",
+    "EnvPoolEnvs",
+    "Episode",
+    "InputError",
+    "LearningAlgorithm",
+    "LearningConfig",
+    "OldGymGame",
+    "Optimizer",
+    "Options",
+    "Policy",
+    "Preprocessor",
+    "Rows",
+    "SamplingConfig",
+    "Schedule",
+    "Simulator",
+    "Step",
+    "Task",
+    "Tree",
+    "VectorEnv",
+    "VectorWrapper",
+    "explained_variance",
+    "flatten_time",
+    "frames_to_float",
+    "generalized_advantages",
+    "import_keras",
+    "is_image",
+    "leaves",
+    "minibatch_indices",
+    "notify",
+    "register_algorithm",
+    "register_env",
+    "register_model",
+    "register_vector_env",
+    "space_tree",
+    "take",
+    "tree_map",
+    "value_at",
 ]  # fmt: skip

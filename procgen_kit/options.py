@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
@@ -22,6 +22,11 @@ class Options(BaseModel):
         defer_build=True,
     )
 
+    @classmethod
+    def parse(cls, values: Any, key: str) -> Self:
+        """Validate `values`. An InputError names each fault below the dotted `key`."""
+        return parse_options(cls, values, key)
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
@@ -30,6 +35,16 @@ class Options(BaseModel):
             if bool not in types and types & {int, float}:
                 raise ValueError("should be a number")
         return value
+
+
+class AnyOptions(Options):
+    """For code that takes any keywords, and so has to judge them itself."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def is_open(options: type[Options]) -> bool:
+    return options.model_config.get("extra") == "allow"
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

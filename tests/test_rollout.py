@@ -79,7 +79,7 @@ def test_rollout_applies_the_filter_and_evaluation_config(tmp_path):
     loop.train()
     rollout = Rollout.of(save(loop, tmp_path / "checkpoint_1"), {}, 1, 0)
     seen = torch.randn(3, 4)
-    torch.testing.assert_close(rollout._player._policy.cpu()(seen), loop.policy(seen))
+    torch.testing.assert_close(rollout.policy.cpu()(seen), loop.policy(seen))
     assert rollout.trial.config.explore is False
 
 

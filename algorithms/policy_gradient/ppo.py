@@ -53,7 +53,7 @@ class PPOConfig(LearningConfig):
 
     @model_validator(mode="after")
     def _minibatch_fits(self) -> "PPOConfig":
-        if self.minibatch_size > max(self.train_batch_size, self.num_envs):
+        if self.minibatch_size > self.whole_batch_size:
             raise ValueError(
                 f"minibatch_size ({self.minibatch_size}) is larger than train_batch_size"
                 f" ({self.train_batch_size}). Lower the first or raise the second"

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from procgen_kit.cli import flags
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
 
@@ -20,25 +21,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-File = Annotated[
-    Path, typer.Option("-f", "--config-file", metavar="FILE", help="The experiment file.")
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Change one key, as in config.lr=5e-4."),
-]
-Seeds = Annotated[
-    list[int] | None,
-    typer.Option("-s", "--seed", min=0, help="The seed. Repeat it for one trial per seed."),
-]
-LocalDir = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Where results go.  [default: ~/ray_results]")
-]
-UploadDir = Annotated[
-    str | None,
-    typer.Option(metavar="URI", help="Keep a copy of the results here, as in s3://bucket/x."),
-]
-
 
 class Kind(enum.StrEnum):
     algorithms = "algorithms"
@@ -48,51 +30,66 @@ class Kind(enum.StrEnum):
 
 @app.command()
 def train(
-    file: File,
-    overrides: Overrides = None,
-    seeds: Seeds = None,
-    local_dir: LocalDir = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Continue from the newest sound checkpoint.")
-    ] = False,
-    upload_dir: UploadDir = None,
-    ray_address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, or `auto`.")
-    ] = None,
-    ray_num_cpus: Annotated[int | None, typer.Option(min=1, help="Use this many CPUs.")] = None,
-    ray_num_gpus: Annotated[
-        int | None, typer.Option(min=0, help="Use at most this many GPUs.")
-    ] = None,
-    ray_num_nodes: Annotated[
-        int | None, typer.Option(min=1, help="Emulate a cluster on this machine.")
-    ] = None,
-    ray_object_store_memory: Annotated[
-        int | None,
-        typer.Option(min=80_000_000, metavar="BYTES", help="The size of Ray's object store."),
-    ] = None,
-    verbose: Annotated[
-        int, typer.Option("-v", count=True, help="A line for each result. -vv prints all of it.")
-    ] = 0,
+    file: flags.OptionalFile = None,
+    overrides: flags.Overrides = None,
+    seeds: flags.Seeds = None,
+    local_dir: flags.LocalDir = None,
+    upload_dir: flags.UploadDir = None,
+    resume: flags.Resume = False,
+    verbose: flags.Verbose = 0,
+    ray_address: flags.RayAddress = None,
+    ray_num_cpus: flags.RayCpus = None,
+    ray_num_gpus: flags.RayGpus = None,
+    ray_num_nodes: flags.RayNodes = None,
+    ray_object_store_memory: flags.RayStore = None,
+    experiment_name: flags.Name = None,
+    run: flags.Key = None,
+    env: flags.Key = None,
+    config: flags.Section = None,
+    stop: flags.Section = None,
+    checkpoint_freq: flags.Key = None,
+    checkpoint_at_end: Annotated[bool, typer.Option("--checkpoint-at-end", hidden=True)] = False,
+    keep_checkpoints_num: flags.Key = None,
+    num_samples: flags.Key = None,
+    restore: flags.Key = None,
+    torch: flags.RetiredSwitch = False,
+    eager: flags.RetiredSwitch = False,
+    trace: flags.RetiredSwitch = False,
+    queue_trials: flags.RetiredSwitch = False,
+    ray_memory: flags.Retired = None,
+    ray_redis_max_memory: flags.Retired = None,
 ) -> None:
     """Train the experiments in a file."""
     if ray_address:
         allow_cluster()
+    from procgen_kit.cli import output
+    from procgen_kit.cli.shorthand import trials_from_flags
     from procgen_kit.cli.train import RayOptions, train
-    from procgen_kit.experiment.loading import load_trials
     from procgen_kit.runs.folder import Destination
 
-    trials = load_trials(file, overrides or [], seeds or [])
+    retired = {"--torch": torch, "--eager": eager, "--trace": trace, "--queue-trials": queue_trials}
+    retired |= {
+        "--ray-memory": bool(ray_memory),
+        "--ray-redis-max-memory": bool(ray_redis_max_memory),
+    }
+    if given := [flag for flag, is_given in retired.items() if is_given]:
+        output.notice(f"These flags no longer have any effect: {', '.join(given)}.")
+    keys = {"run": run, "env": env, "config": config, "stop": stop, "restore": restore}
+    keys |= {"checkpoint_freq": checkpoint_freq, "keep_checkpoints_num": keep_checkpoints_num}
+    keys |= {"num_samples": num_samples, "checkpoint_at_end": "true" if checkpoint_at_end else None}
+    trials = trials_from_flags(file, experiment_name, keys, overrides or [], seeds or [])
     ray = RayOptions(
         ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes
     )
-    raise typer.Exit(train(trials, file, Destination(local_dir, upload_dir, resume), ray, verbose))
+    destination = Destination(local_dir, upload_dir, resume)
+    raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose))
 
 
 @app.command()
 def check(
-    file: File,
-    overrides: Overrides = None,
-    seeds: Seeds = None,
+    file: flags.File,
+    overrides: flags.Overrides = None,
+    seeds: flags.Seeds = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the trials as JSON.")] = False,
 ) -> None:
     """Validate a file and show it resolved, without starting Ray."""
@@ -103,36 +100,61 @@ def check(
 
 @app.command()
 def rollout(
-    path: Annotated[
-        str | None, typer.Argument(help="A checkpoint, or a folder above some for the newest.")
-    ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option(
-            "-f", "--config-file", metavar="FILE", help="Instead of PATH: this experiment's newest."
-        ),
-    ] = None,
-    local_dir: Annotated[
-        str | None, typer.Option(metavar="DIR", help="With -f: where its results went.")
-    ] = None,
-    episodes: Annotated[int, typer.Option(min=1, help="How many episodes to play.")] = 5,
-    seed: Annotated[
-        int | None, typer.Option(min=0, help="Decides levels and actions.  [default: fresh]")
-    ] = None,
-    config: Annotated[
-        str, typer.Option(metavar="JSON", help="Changes to explore, env_config or horizon.")
-    ] = "{}",
-    json_file: Annotated[
-        Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")
-    ] = None,
-    video_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write an MP4 of each episode here.")
-    ] = None,
+    path: flags.CheckpointPath = None,
+    file: flags.NewestOf = None,
+    local_dir: flags.LocalDir = None,
+    episodes: flags.Episodes = None,
+    steps: flags.Steps = 0,
+    seed: flags.RolloutSeed = None,
+    config: flags.RolloutConfig = "{}",
+    json_file: flags.JsonFile = None,
+    video_dir: flags.VideoDir = None,
+    monitor: flags.Monitor = False,
+    env: flags.OtherEnv = None,
+    out: flags.Out = None,
+    save_info: flags.SaveInfo = False,
+    use_shelve: flags.UseShelve = False,
+    track_progress: flags.TrackProgress = False,
+    run: Annotated[str | None, typer.Option(hidden=True)] = None,
+    no_render: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,  # Always so.
 ) -> None:
     """Play whole episodes with a trained policy and report its score."""
-    from procgen_kit.cli.rollout import choose_checkpoint, rollout
+    from procgen_kit.cli.rollout import OldFlags, choose_checkpoint, rollout
 
-    rollout(choose_checkpoint(path, file, local_dir), episodes, seed, config, json_file, video_dir)
+    checkpoint = choose_checkpoint(path, file, local_dir)
+    old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
+    video_dir = video_dir or (Path("videos") if monitor else None)
+    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old)
+
+
+@app.command()
+def export(
+    path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
+    out: Annotated[Path, typer.Option(help="A file that ends in .onnx, or a SavedModel's folder.")],
+) -> None:
+    """Write a policy as ONNX, or a Keras one as a TensorFlow SavedModel."""
+    from procgen_kit.cli.export import export
+    from procgen_kit.cli.rollout import choose_checkpoint
+
+    export(choose_checkpoint(path, None, None), out)
+
+
+@app.command()
+def validate() -> None:
+    """Check this workspace against the competition's rules."""
+    from procgen_kit.cli.submission import validate
+
+    validate()
+
+
+@app.command()
+def submit(
+    name: str, remote: Annotated[str, typer.Option(help="The git remote to push to.")] = "aicrowd"
+) -> None:
+    """Validate, tag this commit as submission-NAME, and push the tag with the branch."""
+    from procgen_kit.cli.submission import submit
+
+    submit(name, remote)
 
 
 @app.command("list")
@@ -153,14 +175,14 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command()
 def kuberay(
-    file: File,
+    file: flags.File,
     image: Annotated[str, typer.Option(help="An image built from this workspace's Dockerfile.")],
     upload_dir: Annotated[
         str,
         typer.Option(metavar="URI", help="Where results outlive the pods, as in s3://bucket/x."),
     ],
-    overrides: Overrides = None,
-    seeds: Seeds = None,
+    overrides: flags.Overrides = None,
+    seeds: flags.Seeds = None,
 ) -> None:
     """Print a KubeRay RayJob that trains a file on Kubernetes."""
     from procgen_kit.cli.kuberay import print_ray_job

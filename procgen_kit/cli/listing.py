@@ -11,5 +11,7 @@ def list_names(kind: registry.Kind) -> None:
         print(f"{name:{width}}  {plugins[name].summary}".rstrip())
     if kind == "envs":
         output.errors.print("Any EnvPool or Gymnasium id works too, such as CartPole-v1.")
+    if kind == "algorithms":
+        output.errors.print("RLlib's own work too, as rllib/PPO, rllib/DQN and so on.")
     for problem in registry.broken_files():
         output.notice(problem)

@@ -2,9 +2,11 @@
 
 import atexit
 import json
+import math
 import os
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.cli import output
-from procgen_kit.errors import InputError, located
+from procgen_kit.compat.old_rollouts import TransitionRecorder, todays_path
+from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.yaml_text import parse_yaml
@@ -30,7 +33,7 @@ def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None
             atexit.register(shutil.rmtree, copy)
             Storage(path).download(copy)
             return find_checkpoint(copy, output.notice)
-        return find_checkpoint(Path(path).expanduser(), output.notice)
+        return find_checkpoint(todays_path(Path(path).expanduser()), output.notice)
     if path or not file:
         raise InputError(
             "give either a checkpoint's PATH, or -f FILE with an optional --local-dir."
@@ -40,36 +43,74 @@ def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None
     return max(found, key=lambda checkpoint: checkpoint.description.created)
 
 
+@dataclass(frozen=True)
+class OldFlags:
+    """What the 2020 kit's rollout.py took as well."""
+
+    run: str | None = None
+    env: str | None = None
+    steps: int = 0
+    out: Path | None = None
+    save_info: bool = False
+    use_shelve: bool = False
+    track_progress: bool = False
+
+    def recorder(self) -> TransitionRecorder | None:
+        if self.out:
+            _check_file(self.out, "--out")
+            return TransitionRecorder(
+                self.out, self.save_info, self.use_shelve, self.track_progress
+            )
+        if self.save_info or self.use_shelve or self.track_progress:
+            raise InputError("--save-info, --use-shelve and --track-progress need --out FILE.")
+        return None
+
+
 def rollout(
     checkpoint: Checkpoint,
-    episodes: int,
+    episodes: int | None,
     seed: int | None,
     config: str,
     json_file: Path | None,
     video_dir: Path | None,
+    old: OldFlags,
 ) -> None:
     with located("--config"):
-        changes = parse_yaml(config)
-    seed = fresh_seed() if seed is None else seed
-    cpu.configure(cpu.threads())
-    game = Rollout.of(checkpoint, as_mapping(changes, "--config"), episodes, seed)
-    if json_file and json_file.is_dir():
-        raise InputError(f"--json: {json_file} is a folder. Name a file.")
-    if json_file and not json_file.exists():
-        _make_writable(json_file.parent, "--json")
+        changes = as_mapping(parse_yaml(config), "the value")
+    if old.run not in (None, run := checkpoint.description.experiment["run"]):
+        raise InputError(f"--run: this checkpoint was trained by {run}, not {old.run}.")
+    if episodes == 0 and not old.steps:
+        raise InputError("--episodes: should be at least 1.")
+    if episodes and old.steps:
+        output.notice("--steps has no effect beside --episodes.")
+    step_limit = math.inf if episodes or not old.steps else old.steps
+    if json_file:
+        _check_file(json_file, "--json")
     if video_dir:
-        _make_writable(video_dir, "--video-dir")
+        make_writable(video_dir, "--video-dir")
 
-    steps = checkpoint.description.result.get("timesteps_total", 0)
-    output.console.print(f"Checkpoint: {checkpoint.folder} ({steps:,} steps), seed {seed}")
-    outcomes = []
+    seed, recorder = fresh_seed() if seed is None else seed, old.recorder()
+    cpu.configure(cpu.threads())
+    with collecting_notices() as notices:
+        game = Rollout.of(checkpoint, changes, episodes or old.steps or 5, seed, old.env, recorder)
+    for text in notices:
+        output.notice(text)
+    trained = checkpoint.description.result.get("timesteps_total", 0)
+    output.console.print(f"Checkpoint: {checkpoint.folder} ({trained:,} steps), seed {seed}")
+    outcomes, steps = [], 0
     for number, outcome in enumerate(game.play(video_dir)):
         outcomes.append(outcome)
-        reward = round(outcome.total_reward, 4)
+        reward, steps = round(outcome.total_reward, 4), steps + outcome.length
         print(f"Episode #{number}: reward: {reward} steps: {outcome.length}", flush=True)
+        if recorder:
+            recorder.keep_next()
+        if steps >= step_limit:
+            break
+    if recorder:
+        recorder.close()
 
     summary = summarize(outcomes, game.env.score_range) | {"seed": seed}
-    count = f"{episodes:,} episodes, ± one standard error" if episodes > 1 else "1 episode"
+    count = f"{len(outcomes):,} episodes, ± one standard error" if outcomes[1:] else "1 episode"
     output.console.print(f"Mean return: {_figure(summary, 'mean_return', 2)} ({count})")
     if summary["normalized_return"] is not None:
         output.console.print(f"Normalised return: {_figure(summary, 'normalized_return', 3)}")
@@ -84,7 +125,14 @@ def _figure(summary: dict[str, Any], key: str, decimals: int) -> str:
     return f"{summary[key]:.{decimals}f}" + ("" if error is None else f" ± {error:.{decimals}f}")
 
 
-def _make_writable(folder: Path, flag: str) -> None:
+def _check_file(file: Path, flag: str) -> None:
+    if file.is_dir():
+        raise InputError(f"{flag}: {file} is a folder. Name a file.")
+    if not file.exists():
+        make_writable(file.parent, flag)
+
+
+def make_writable(folder: Path, flag: str) -> None:
     """Before any episode is played, so that none is wasted."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

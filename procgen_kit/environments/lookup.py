@@ -7,12 +7,12 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
-from pydantic import ConfigDict, PositiveInt, create_model, model_serializer
+from pydantic import PositiveInt, create_model, model_serializer
 
 from procgen_kit.environments.pools import EnvPoolEnvs, import_envpool, task_spec
 from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.errors import InputError, describe
-from procgen_kit.options import Options
+from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.registry import Plugin
 
@@ -31,10 +31,8 @@ class _AsGiven(Options):
         return {k: v for k, v in serialize(self).items() if k in self.model_fields_set}
 
 
-class _AnyOptions(_AsGiven):
-    """For a constructor that takes **kwargs, and so has to judge them itself."""
-
-    model_config = ConfigDict(extra="allow")
+class _AnyOptions(_AsGiven, AnyOptions):
+    model_config = AnyOptions.model_config
 
 
 def find_env(name: str) -> Plugin:

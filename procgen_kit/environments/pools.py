@@ -1,5 +1,6 @@
 """EnvPool's C++ envs as a vector env."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -39,6 +40,9 @@ def load_qt() -> None:
 
 
 def import_envpool() -> Any:
+    # Qt first, since EnvPool remembers that it was missing. Only Procgen cannot do without it.
+    with contextlib.suppress(RunError):
+        load_qt()
     import envpool
 
     return envpool

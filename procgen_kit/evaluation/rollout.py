@@ -1,22 +1,24 @@
 """Playing whole episodes with a saved policy."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
+from procgen_kit.compat.translate import translate_rollout_config
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
 from procgen_kit.sampling.callbacks import Callbacks
-from procgen_kit.sampling.player import Outcome, Player
+from procgen_kit.sampling.player import Outcome, Player, Table
 from procgen_kit.seeding import derive_seed, seed_process
 
 _MOST_ENVS = 16
@@ -32,39 +34,70 @@ class Rollout:
         episodes: int,
         seed: int,
         device: torch.device,
+        callbacks: Callbacks | None = None,
     ) -> None:
         self.trial, self._episodes, self._seed = trial, episodes, seed
+        config, callbacks = trial.config, callbacks or Callbacks()
         # A stream of its own: rollout with the training seed must not replay the training levels.
-        seeds = [derive_seed(seed, "rollout env", row) for row in range(min(episodes, _MOST_ENVS))]
-        self.env = trial.make_env(seeds)
-        policy = trial.make_policy(self.env.observation_space, self.env.action_space)
-        try:
-            policy.load_state_dict(weights)
-        except RuntimeError as error:
-            raise InputError(
-                "the weights do not fit. The model's code, or the env's spaces, have changed since"
-                f" training. {error}"
-            ) from None
-        self._player = Player(self.env, policy.to(device), trial.config, device, Callbacks())
+        count = 1 if config.is_stock else min(episodes, _MOST_ENVS)
+        self.env = trial.make_env([derive_seed(seed, "rollout env", row) for row in range(count)])
+        self.policy: nn.Module
+        self._play: Callable[[int, Filming], Iterator[Outcome]]
+        if config.is_stock:
+            from procgen_kit.rllib.stock_rollout import StockPlayer
+
+            with _weights_must_fit():
+                stock = StockPlayer(trial, weights, Table(self.env, config, callbacks))
+            self.policy, self._play = stock.runner.module, stock.play
+        else:
+            self.policy = policy = trial.make_policy(
+                self.env.observation_space, self.env.action_space
+            )
+            with _weights_must_fit():
+                policy.load_state_dict(weights)
+            self._play = partial(
+                play_episodes, Player(self.env, policy.to(device), config, device, callbacks)
+            )
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, changes: Mapping[str, Any], episodes: int, seed: int
+        cls,
+        checkpoint: Checkpoint,
+        changes: Mapping[str, Any],
+        episodes: int,
+        seed: int,
+        env: str | None = None,
+        callbacks: Callbacks | None = None,
     ) -> "Rollout":
-        """In the env that it was trained in, with `changes` to the config."""
-        check_rollout_keys(changes, "--config")
+        """In the env that it was trained in, or in `env`, with `changes` to the config."""
+        experiment = checkpoint.description.experiment
         with located(checkpoint.folder):
-            trained = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
+            trained = resolve_trial(
+                checkpoint.description.name, experiment | {"env": env or experiment["env"]}
+            )
+        changes = translate_rollout_config(changes, trained.experiment.env)
+        check_rollout_keys(changes, "--config")
         with located("--config"):
             trial = trained.for_rollout(changes)
         weights, device = checkpoint.weights(), "cuda" if torch.cuda.is_available() else "cpu"
         with located(checkpoint.folder):
-            return cls(trial, weights, episodes, seed, torch.device(device))
+            return cls(trial, weights, episodes, seed, torch.device(device), callbacks)
 
     def play(self, video_dir: Path | None = None) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
         with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
-            yield from play_episodes(self._player, self._episodes, filming)
+            yield from self._play(self._episodes, filming)
+
+
+@contextmanager
+def _weights_must_fit() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise InputError(
+            "the weights do not fit. The model's code, or the env's spaces, have changed since"
+            f" training. {error}"
+        ) from None
 
 
 def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outcome]:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.compat.translate import translate, without_synonyms
+from procgen_kit.errors import InputError, collecting_notices, located, suggest
 from procgen_kit.experiment import variants
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
@@ -36,23 +37,40 @@ def resolve_document(
         raise InputError(f"its top {_SHAPE}")
     unresolved = []
     for name, experiment in document.items():
-        _check_name(name)
+        check_name(name)
         experiment = as_mapping(experiment, name)
         with located(name):
             for path, value in changes:
-                experiment = variants.with_value(experiment, path, value)
+                experiment = variants.with_value(without_synonyms(experiment, path), path, value)
             unresolved += [(name, *variant) for variant in variants.expand(experiment, seeds)]
         variants.check_trial_count(len(unresolved))
 
-    trials = []
+    trials: list[Trial] = []
     for name, label, values in unresolved:
-        with located(f"{name} ({label})" if label else name):
-            trial = resolve_trial(name, values)
+        with located(f"{name} ({label})" if label else name), collecting_notices() as translated:
+            trial = resolve_trial(name, translate(values))
         endless = (
             () if trial.stop else ("There is no `stop`, so this runs until it is interrupted.",)
         )
-        trials.append(replace(trial, label=label, notices=(*notices, *trial.notices, *endless)))
+        trial = replace(
+            trial, label=label, notices=(*notices, *translated, *trial.notices, *endless)
+        )
+        variants.check_trial_count(len(trials) + trial.experiment.num_samples)
+        trials += _repeated(trial)
     return trials
+
+
+def _repeated(trial: Trial) -> list[Trial]:
+    count, seed = trial.experiment.num_samples, trial.config.seed
+    if count == 1:
+        return [trial]
+    once = replace(trial, experiment=trial.experiment.model_copy(update={"num_samples": 1}))
+    return [
+        replace(once, label=f"{trial.label},sample={number}".lstrip(",")).with_config(
+            seed=None if seed is None else seed + number
+        )
+        for number in range(count)
+    ]
 
 
 def _find(file: Path) -> Path:
@@ -64,7 +82,7 @@ def _find(file: Path) -> Path:
     raise InputError(f"there is no such file.{suggest(str(file), nearby, list_up_to=0)}")
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str) -> None:
     if (
         name.strip(". ") == ""
         or len(name.encode(errors="replace")) > 200

@@ -5,11 +5,14 @@ from typing import Any
 from gymnasium import Space
 from torch import nn
 
+from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.options import Options, option_names, parse_options
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.keras_models import KerasEncoder, is_keras
+from procgen_kit.trees import to_tensors
 
 _KEY = "config.model"
 
@@ -23,8 +26,13 @@ class ModelSection(Options):
     """Whether policy and value share one copy of the model. Null shares it for images."""
 
 
-def resolve_model(section: dict[str, Any]) -> dict[str, Any]:
+def resolve_model(config: LearningConfig) -> dict[str, Any]:
     """The section with its model's options validated and gathered in `custom_model_config`."""
+    section = config.model
+    if config.is_stock and not section.get("custom_model"):  # RLlib builds its own network.
+        for key in section.keys() - {"custom_model", *config.stock_model_keys}:
+            raise InputError(f"{_KEY}.{key}: unknown key.{suggest(key, config.stock_model_keys)}")
+        return section
     own_keys = option_names(ModelSection)
     model = parse_options(ModelSection, {k: section[k] for k in own_keys if k in section}, _KEY)
     with located(f"{_KEY}.custom_model"):
@@ -42,11 +50,18 @@ def resolve_model(section: dict[str, Any]) -> dict[str, Any]:
     return model.model_dump()
 
 
-def make_model(config: LearningConfig, observation_space: Space[Any]) -> nn.Module:
+def make_model(
+    config: LearningConfig, observation_space: Space[Any], action_space: Space[Any]
+) -> nn.Module:
     plugin = registry.require("models", config.model["custom_model"] or "default")
     options = plugin.options.model_validate(config.model["custom_model_config"])
     with located(_KEY):
-        model = plugin.factory(observation_space, options)
+        if hasattr(plugin.factory, "with_heads"):
+            model = plugin.factory.with_heads(observation_space, action_space, options)
+        else:
+            model = plugin.factory(observation_space, options)
+        if is_keras(model):
+            model = KerasEncoder(model, to_tensors(examples(observation_space, 2)))
         if not isinstance(model, nn.Module):
             raise InputError(f"'{plugin.name}' should be a torch.nn.Module, not {type(model)}.")
     if config.observation_filter == "MeanStdFilter":

@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 
 from procgen_kit.environments.spaces import examples
-from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located
+from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -22,7 +22,14 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
     tried: dict[str, tuple[int, list[str]]] = {}
     prepared = []
     for trial in trials:
-        parts = trial.config.model_dump(include={"env_config", "model", "observation_filter"})
+        parts = trial.config.model_dump(
+            include={"env_config", "model", "observation_filter", "preprocessor"}
+        )
+        parts = (
+            trial.config.model_dump(mode="json", exclude={"seed"})
+            if trial.config.is_stock
+            else parts
+        )
         kind = json.dumps([trial.experiment.run, trial.experiment.env, parts])
         with located(trial.name):
             if kind not in tried:
@@ -58,8 +65,17 @@ def _try_out(trial: Trial) -> int:
         with closing(trial.make_env([0])) as env, torch.no_grad():
             observations = to_tensors(examples(env.observation_space, 2))
             part = f"config.model: the network fails on observations {env.observation_space}"
-            policy = trial.make_policy(env.observation_space, env.action_space)
-            policy.act(observations, trial.config.explore)
+            if trial.config.is_stock:
+                from procgen_kit.rllib.stock_rollout import local_runner
+
+                part = "config: RLlib refuses it"
+                local_runner(trial).stop()
+                notify(
+                    "RLlib's own algorithms stop only between iterations, so they can pass a limit."
+                )
+            else:
+                policy = trial.make_policy(env.observation_space, env.action_space)
+                policy.act(observations, trial.config.explore)
             return sum(part[0].nbytes for part in leaves(observations))
     except (InputError, RunError):
         raise

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any
 
 from gymnasium import Space
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
+from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.lookup import find_env
 from procgen_kit.environments.python_envs import PythonEnvs
@@ -19,10 +21,12 @@ from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
-from procgen_kit.options import Options, as_mapping, parse_options
+from procgen_kit.options import Options, as_mapping, option_names, parse_options
 from procgen_kit.plugins import registry
 from procgen_kit.seeding import derive_seed
 
+_ONLY_IN_RLLIB = ("APPO", "DreamerV3", "IQL", "MARWIL")
+_ALSO_IN_RLLIB = ("BC", "CQL", "DQN", "IMPALA", "SAC")
 ROLLOUT_KEYS = ("explore", "env_config", "horizon")
 
 
@@ -51,6 +55,12 @@ class Experiment(Options):
     """Save replay buffers in checkpoints. If false, a resumed run begins with empty ones."""
     upload_dir: str | None = None
     """A storage URI that gets a copy of the results, unless `--upload-dir` is given."""
+    num_samples: PositiveInt = 1
+    """Run each trial this many times. A fixed seed is raised by one each time."""
+    restore: str | None = None
+    """A checkpoint from which a new run carries on, even with other settings."""
+    disable_evaluation_worker: bool = False
+    """For `procgen-kit validate`: the competition's evaluator then adds no worker."""
     local_dir: str | None = None
     """Where results go, unless `--local-dir` is given. Null is ~/ray_results."""
 
@@ -71,7 +81,7 @@ class Trial:
 
     @property
     def algorithm(self) -> type[Algorithm[Any, Any]]:
-        return _algorithm(self.experiment.run)
+        return find_algorithm(self.experiment.run)
 
     def to_dict(self) -> dict[str, Any]:
         """As it would stand under its name in a file. That resolves to this same trial."""
@@ -96,6 +106,11 @@ class Trial:
                     f"'{plugin.name}' should return a VectorEnv with one env per seed."
                     " For one Gymnasium env, use register_env."
                 )
+        if self.config.preprocessor:
+            with located("config.preprocessor"):
+                return Preprocessed(
+                    env, self.config.preprocessor, getattr(self.config, "model", {})
+                )
         return env
 
     def make_guarded_env(self, seeds: list[int], guard: FaultGuard) -> VectorEnv:
@@ -111,13 +126,16 @@ class Trial:
             return env
         return Renewing(env, renewed, guard)
 
-    def make_policy(self, observation_space: Space[Any], action_space: Space[Any]) -> Policy:
+    def task(self, observation_space: Space[Any], action_space: Space[Any]) -> Task:
         def model() -> nn.Module:
             if not isinstance(self.config, LearningConfig):
                 raise InputError("an algorithm that uses a model needs a LearningConfig.")
-            return make_model(self.config, observation_space)
+            return make_model(self.config, observation_space, action_space)
 
-        task = Task(observation_space, action_space, model)
+        return Task(observation_space, action_space, model)
+
+    def make_policy(self, observation_space: Space[Any], action_space: Space[Any]) -> Policy:
+        task = self.task(observation_space, action_space)
         policy: Policy = self.algorithm.make_policy(self.config, task)
         return policy.eval()
 
@@ -127,19 +145,26 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     experiment = parse_options(Experiment, values, "")
     experiment.stop = parse_stop(experiment.stop)
     with located("run"):
-        config_class = _algorithm(experiment.run).config_class
+        config_class = find_algorithm(experiment.run).config_class
     with located("env"):
         env_options = find_env(experiment.env).options
 
     given = as_mapping(experiment.config, "config")
     for section in {"env_config", "model", "evaluation_config"} & given.keys():
         given[section] = as_mapping(given[section], f"config.{section}")
+    if not config_class.is_stock:
+        known = option_names(config_class)
+        # A near miss is a typo, and is reported without the wait for RLlib to load.
+        unknown = {
+            k for k in given if k not in known and not get_close_matches(k, known, cutoff=0.88)
+        }
+        _refuse_rllibs_options(experiment.run, unknown)
     config = parse_options(config_class, given, "config")
     experiment.config = None
     env_config = parse_options(env_options, config.env_config, "config.env_config")
     config.env_config = env_config.model_dump(mode="json")
     if isinstance(config, LearningConfig):
-        config.model = resolve_model(config.model)
+        config.model = resolve_model(config)
 
     trial = _with_whole_batch(Trial(name, experiment, config))
     if config.evaluation_config:
@@ -157,18 +182,40 @@ def check_rollout_keys(changes: Mapping[str, Any], place: str) -> None:
             )
 
 
-def _algorithm(name: str) -> type[Algorithm[Any, Any]]:
-    plugin = registry.require("algorithms", name)
+def find_algorithm(name: str) -> type[Algorithm[Any, Any]]:
+    if name.startswith("rllib/") or (
+        name in _ONLY_IN_RLLIB and not registry.find("algorithms", name)
+    ):
+        from procgen_kit.rllib.stock_options import stock_algorithm
+
+        return stock_algorithm(name.removeprefix("rllib/"))
+    plugin = registry.find("algorithms", name)
+    if plugin is None:
+        stock = tuple(f"rllib/{each}" for each in _ALSO_IN_RLLIB)
+        error = registry.unknown("algorithms", name, _ONLY_IN_RLLIB)
+        raise (
+            InputError(f"{error} RLlib's own is rllib/{name}.")
+            if f"rllib/{name}" in stock
+            else error
+        )
     if not (isinstance(plugin.factory, type) and issubclass(plugin.factory, Algorithm)):
         raise InputError(f"'{name}' in {plugin.file} should subclass procgen_kit.api.Algorithm.")
     return plugin.factory
 
 
+def _refuse_rllibs_options(run: str, unknown: set[str]) -> None:
+    if unknown and run in ("PPO", *_ALSO_IN_RLLIB):
+        theirs = option_names(find_algorithm(f"rllib/{run}").config_class)
+        if keys := sorted(unknown.intersection(theirs)):
+            raise InputError(
+                f"config.{keys[0]}: is an option of RLlib's own {run}, but not of the kit's."
+                f" Remove it, or write `run: rllib/{run}`."
+            )
+
+
 def _with_whole_batch(trial: Trial) -> Trial:
     config = trial.config
-    fragment = 1 if config.rollout_fragment_length == "auto" else config.rollout_fragment_length
-    unit = fragment * config.num_envs
-    size = -(-config.train_batch_size // unit) * unit
+    size = config.whole_batch_size
     if size == config.train_batch_size:
         return trial
     notice = (

@@ -1,6 +1,6 @@
 """The `config` keys that algorithms share. Names and defaults are RLlib's where it has them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -12,6 +12,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 class SamplingConfig(Options):
     """What any algorithm takes, whether or not it learns."""
+
+    is_stock: ClassVar[bool] = False
+    """Whether RLlib's own implementation runs it."""
+    stock_model_keys: ClassVar[tuple[str, ...]] = ()
 
     env_config: dict[str, Any] = {}
     """The env's own options."""
@@ -27,6 +31,8 @@ class SamplingConfig(Options):
     """Each env plays a multiple of this many steps per iteration."""
     horizon: PositiveInt | None = None
     """Cut an episode off after this many actions, as a time-out."""
+    preprocessor: str | None = None
+    """A name from CUSTOM_PREPROCESSORS, applied to each observation."""
     explore: bool = True
     """Sample actions. If false, take the most likely one."""
     normalize_actions: bool = True
@@ -60,6 +66,13 @@ class SamplingConfig(Options):
     def num_envs(self) -> int:
         """Over all runners."""
         return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
+
+    @property
+    def whole_batch_size(self) -> int:
+        """`train_batch_size`, rounded up."""
+        fragment = 1 if self.rollout_fragment_length == "auto" else self.rollout_fragment_length
+        unit = fragment * self.num_envs
+        return -(-self.train_batch_size // unit) * unit
 
 
 class LearningConfig(SamplingConfig):

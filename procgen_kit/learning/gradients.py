@@ -36,8 +36,10 @@ class Plan:
 
 def make_plan(module: nn.Module, loss: Loss, data: Tree, rows: Tensor, size: int | None) -> Plan:
     """Decided from sizes and never from timings, so that a seed always gives the same sums."""
-    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules()):
-        return Plan(size or len(rows), 1)  # Its samples depend on each other.
+    for layer in module.modules():
+        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        if is_batch_norm or getattr(layer, "needs_whole_minibatch", False):
+            return Plan(size or len(rows), 1)  # Its samples depend on each other.
     if rows.device.type != "cpu" or len(rows) < 4:
         return Plan(size or len(rows), 1)
     with torch.random.fork_rng(devices=[]):

@@ -35,17 +35,26 @@ class Task:
     def make_encoder(self) -> tuple[nn.Module, int]:
         """A new copy of the model, which maps observations to `[batch, width]`, and that width."""
         model = self._make_model()
-        for layer in model.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        example = to_tensors(examples(self.observation_space, 2))
         with torch.no_grad():
-            features = model.eval()(to_tensors(examples(self.observation_space, 2)))
+            features = model.eval()(example)
+            _lay_out(model, torch.channels_last)
+            try:
+                model(example)
+            except RuntimeError:  # It calls `view` on an image, which needs the usual layout.
+                _lay_out(model, torch.contiguous_format)
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = (
                 list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             )
             raise InputError(f"for 2 observations a model should return [2, width], not {found}.")
         return model, features.shape[1]
+
+
+def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
 
 
 def frames_to_float(frames: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from procgen_kit.compat.old_plugins import advice_for, prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.options import Options
 from procgen_kit.plugins import workspace
@@ -107,9 +108,11 @@ def _files(kind: Kind, pattern: re.Pattern[bytes]) -> dict[str, Path]:
 def _load(module: str, file: Path) -> bool:
     if file not in _broken:
         try:
+            prepare_for(file)
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            _broken[file] = str(error) if isinstance(error, InputError) else describe(error)
+            cause = str(error) if isinstance(error, InputError) else describe(error)
+            _broken[file] = cause + advice_for(file)
     return file not in _broken
 
 
@@ -125,7 +128,13 @@ def _load_custom_algorithms(wanted: str | None) -> None:
             algorithm = load if isinstance(load, type) else load()
         except Exception as error:
             if wanted:
-                raise InputError(f"'{name}' in {file} fails to load: {describe(error)}") from None
+                files = (
+                    Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)
+                )
+                advice = "".join({advice_for(f) for f in files if f.is_relative_to(file.parent)})
+                raise InputError(
+                    f"'{name}' in {file} fails to load: {describe(error)}{advice}"
+                ) from None
             _broken[Path(f"{file}: {name}")] = describe(error)
         else:
             summary = (algorithm.__doc__ or "").partition("\n")[0]

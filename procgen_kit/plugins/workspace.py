@@ -7,10 +7,11 @@ import os
 import sys
 from pathlib import Path
 
-PACKAGES = ("algorithms", "models", "envs")
+PACKAGES = ("algorithms", "models", "envs", "preprocessors")
 CONTENTS = (
     *PACKAGES,
     *("experiments", "callbacks.py", "run.sh", "train.py", "rollout.py", "requirements.txt"),
+    *("aicrowd.json", "Dockerfile", ".dockerignore"),
 )
 """What the wheel carries, and `procgen-kit init` copies."""
 

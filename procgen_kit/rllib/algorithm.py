@@ -36,7 +36,7 @@ class DenseAlgorithm(KeptRun):
         return DenseConfig(cls)
 
     @classmethod
-    def rllib_config(cls, job: Job) -> DenseConfig:
+    def rllib_config(cls, job: Job, timesteps: int) -> DenseConfig:
         return DenseConfig(cls).for_job(job)
 
     def setup(self, config: Any) -> None:
@@ -57,14 +57,14 @@ class DenseAlgorithm(KeptRun):
         before = self.timesteps
         self._outcomes: list[Outcome] = []
         self._figures: dict[str, float] = {}
-        self._timers = {"env_runner_sampling_timer": 0.0, "learner_update_timer": 0.0}
+        self._seconds = {"env_runner_sampling_timer": 0.0, "learner_update_timer": 0.0}
         self._is_spent = False
         fault_tolerance = super().step()["fault_tolerance"]
         self._episodes.add(self._outcomes)
         return self._episodes.results() | {
             "timesteps_this_iter": self.timesteps - before,
             "learners": {DEFAULT_MODULE_ID: self._figures},
-            "timers": self._timers,
+            "timers": self._seconds,
             "fault_tolerance": fault_tolerance | {"num_env_faults": self._env_faults},
             "stop_reason": "timesteps_total" if self._is_spent else None,
         }
@@ -106,7 +106,7 @@ class DenseAlgorithm(KeptRun):
         self._outcomes += [outcome for sample in samples for outcome in sample.outcomes]
         self._is_spent = any(sample.budget_spent for sample in samples)
         sampled = time.monotonic()
-        self._timers["env_runner_sampling_timer"] += sampled - began
+        self._seconds["env_runner_sampling_timer"] += sampled - began
 
         batches = [sample.batch for sample in samples if sample.batch]
         if batches and not interruption.due():
@@ -116,7 +116,7 @@ class DenseAlgorithm(KeptRun):
             self._figures = self._on_learners(
                 lambda learner: learner.update(batch=sent, timesteps=before, seconds_left=seconds)
             )
-        self._timers["learner_update_timer"] += time.monotonic() - sampled
+        self._seconds["learner_update_timer"] += time.monotonic() - sampled
 
     def _sample(self) -> list[Sample]:
         config, group = self.trial.config, self.env_runner_group

@@ -28,7 +28,7 @@ class DenseConfig(AlgorithmConfig):
         self.env_runners(
             env_runner_cls=DenseEnvRunner,
             num_env_runners=config["num_env_runners"],
-            num_cpus_per_env_runner=_ray_amount(config["num_cpus_per_env_runner"]),
+            num_cpus_per_env_runner=ray_amount(config["num_cpus_per_env_runner"]),
             num_gpus_per_env_runner=config["num_gpus_per_env_runner"],
             create_local_env_runner=False,
             add_default_connectors_to_env_to_module_pipeline=False,
@@ -39,11 +39,11 @@ class DenseConfig(AlgorithmConfig):
         self.learners(
             learner_class=DenseLearner,
             num_learners=learners,
-            num_cpus_per_learner=_ray_amount(config["num_cpus_per_learner"]) if learners else 0,
+            num_cpus_per_learner=ray_amount(config["num_cpus_per_learner"]) if learners else 0,
             num_gpus_per_learner=config["num_gpus_per_learner"],
             add_default_connectors_to_learner_pipeline=False,
         )
-        self.resources(num_cpus_for_main_process=_ray_amount(config["num_cpus_for_main_process"]))
+        self.resources(num_cpus_for_main_process=ray_amount(config["num_cpus_for_main_process"]))
         self.debugging(log_sys_usage=False, log_level="ERROR")
         self._dont_auto_sync_env_runner_states = True
         return self
@@ -61,6 +61,6 @@ class DenseConfig(AlgorithmConfig):
         return RLModuleSpec(module_class=PolicyModule, model_config={"job": self.job})
 
 
-def _ray_amount(cpus: float) -> float:
+def ray_amount(cpus: float) -> float:
     """Ray takes no empty bundle, and no fraction above 1."""
     return math.floor(cpus) if cpus > 1 else max(cpus, 0.001)

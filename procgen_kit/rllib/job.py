@@ -13,12 +13,12 @@ class Job:
     name: str
     experiment: dict[str, Any]
     workspace: str
-    folder: str
-    storage: str | None
-    node: str
+    folder: str = ""
+    storage: str | None = None
+    node: str = ""
     """The Ray node that holds `folder`."""
-    threads: int
-    launch: str
+    threads: int = 1
+    launch: str = ""
     """Names this command's interruption flag."""
 
     def trial(self) -> Trial:

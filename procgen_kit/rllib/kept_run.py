@@ -35,7 +35,7 @@ class KeptRun(Algorithm):
     """
 
     @classmethod
-    def rllib_config(cls, job: Job) -> AlgorithmConfig:
+    def rllib_config(cls, job: Job, timesteps: int) -> AlgorithmConfig:
         raise NotImplementedError
 
     def policy_weights(self) -> dict[str, Tensor]:
@@ -50,7 +50,7 @@ class KeptRun(Algorithm):
     @classmethod
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
         job = _job(config)
-        request = super().default_resource_request(cls.rllib_config(job).to_dict())
+        request = super().default_resource_request(cls.rllib_config(job, 0).to_dict())
         bundles = request.bundles
         # The trial's own process stays beside the command, where the run's folder is.
         nodes = [{"ray.io/node-id": job.node}, *[{}] * (len(bundles) - 1)]
@@ -69,7 +69,8 @@ class KeptRun(Algorithm):
             checkpoint = next(sound_checkpoints(folder, warn=lambda _: None), None)
             last_result = checkpoint.description.result if checkpoint else {}
             self.keeper = RunKeeper(self.trial, folder, last_result, self.job.storage)
-            super().__init__(config=self.rllib_config(self.job), **kwargs)
+            settings = self.rllib_config(self.job, last_result.get("timesteps_total", 0))
+            super().__init__(config=settings, **kwargs)
             if checkpoint:
                 self._resume(checkpoint)
         except Exception as error:

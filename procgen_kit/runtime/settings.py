@@ -1,5 +1,6 @@
 """Environment variables that Ray reads when it is imported, and that its processes inherit."""
 
+import logging
 import os
 import secrets
 
@@ -7,8 +8,11 @@ _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder.
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
-    # Workers' output is shown, for the sake of plug-ins, but not the log lines of Ray's C++ core.
-    "RAY_DEDUP_LOGS_SKIP_REGEX": r"^\[\d{4}-\d\d-\d\d .* \w+\.(cc|h):\d+:",
+    # Workers' output is shown, for the sake of plug-ins, but not Ray's own log lines in it.
+    "RAY_DEDUP_LOGS_SKIP_REGEX": (
+        r"^\[\d{4}-\d\d-\d\d .* \w+\.(cc|h):\d+:|\t(INFO|WARNING) \w+\.py:\d+ -- "
+        r"|^Not importing TensorFlow|^\[Gloo\] Rank|^\[W\d+ .*\[c10d\]"
+    ),
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Relative paths in a plug-in keep their meaning.
     "RAY_AIR_NEW_OUTPUT": "0",
     "RLLIB_TEST_NO_TF_IMPORT": "1",  # RLlib would load TensorFlow in every process if it could.
@@ -34,6 +38,7 @@ def apply_ray_settings() -> None:
     for name in private:
         _replaced.setdefault(name, os.environ.get(name))
     os.environ.update(_ALWAYS | private)
+    logging.getLogger("ray.rllib.utils.framework").disabled = True  # "Not importing TensorFlow"
 
 
 def allow_cluster() -> None:

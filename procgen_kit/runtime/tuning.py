@@ -12,6 +12,7 @@ import ray
 from ray import tune
 
 from procgen_kit.experiment.machine import Machine, threads_for
+from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
@@ -103,7 +104,7 @@ def run_trials(
         experiments.append(
             tune.Experiment(
                 "trials",
-                DenseAlgorithm,
+                _trainable(run.trial),
                 config=dataclasses.asdict(job),
                 storage_path=str(scratch),
                 max_failures=_RESTARTS,
@@ -113,3 +114,11 @@ def run_trials(
     with contextlib.suppress(_WoundDownError):
         tune.run(experiments, callbacks=[observer], verbose=0, raise_on_failed_trial=False)
     return observer.errors
+
+
+def _trainable(trial: Trial) -> type:
+    if not trial.config.is_stock:
+        return DenseAlgorithm
+    from procgen_kit.rllib.stock_algorithm import kept
+
+    return kept(trial.algorithm.rllib_class)  # type: ignore[attr-defined]

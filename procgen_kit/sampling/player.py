@@ -33,21 +33,14 @@ class Outcome(NamedTuple):
     custom_metrics: dict[str, float]
 
 
-class Player:
-    def __init__(
-        self,
-        env: VectorEnv,
-        policy: Policy,
-        config: SamplingConfig,
-        device: torch.device,
-        callbacks: Callbacks,
-    ) -> None:
+class Table:
+    """An env and its episodes in flight: resets, the horizon, lost episodes and the hooks."""
+
+    def __init__(self, env: VectorEnv, config: SamplingConfig, callbacks: Callbacks) -> None:
         self.env = env
         self.observations = zeros(env.observation_space, env.num_envs)
-        self._policy, self._config, self._device = policy, config, device
-        self._convert = action_converter(env.action_space, config)
+        self._config, self._callbacks = config, callbacks
         self._actions_taken = np.zeros(env.num_envs, np.int64)
-        self._callbacks = callbacks
         self._hooks = {hook for hook in EPISODE_HOOKS if overrides(callbacks, hook)}
         self._episodes: dict[int, Episode] = {}
 
@@ -62,13 +55,10 @@ class Player:
             if "on_episode_start" in self._hooks:
                 self._callbacks.on_episode_start(episode=self._episodes[row])
 
-    def move(self, rows: Rows) -> Move:
-        index = slice(None) if len(rows) == self.env.num_envs else rows  # A slice copies less.
-        with torch.no_grad():
-            seen = to_tensors(take(self.observations, index), self._device)
-            actions, extras = to_arrays(self._policy.act(seen, self._config.explore))
-        env_actions = self._convert(actions)
-        step = self.env.step(env_actions, rows)
+    def apply(self, actions: Tree, rows: Rows) -> tuple[Step, Rows]:
+        """Also returns the envs whose episode has ended."""
+        index = self._index(rows)
+        step = self.env.step(actions, rows)
         if self.env._meter.lost:
             step = self._cut_off_lost(step, rows)
         put(self.observations, index, step.observations)
@@ -80,8 +70,8 @@ class Player:
         step = step._replace(truncated=truncated & ~step.terminated)
         ends = step.terminated | truncated
         if self._hooks:
-            self._call_hooks(rows, env_actions, step, ends)
-        return Move(actions, extras, step, rows[ends])
+            self._call_hooks(rows, actions, step, ends)
+        return step, rows[ends]
 
     def outcomes(self, ended: Rows) -> list[Outcome]:
         return [self.outcome(row) for row in ended.tolist() if row not in self.env._meter.lost]
@@ -96,6 +86,9 @@ class Player:
             self._level_seed(row),
             {name: float(value) for name, value in metrics.items()},
         )
+
+    def _index(self, rows: Rows) -> Rows | slice:
+        return slice(None) if len(rows) == self.env.num_envs else rows  # A slice copies less.
 
     def _cut_off_lost(self, step: Step, rows: Rows) -> Step:
         """A lost episode times out where it stood, so its earlier steps can still be learnt."""
@@ -128,3 +121,23 @@ class Player:
                 self._callbacks.on_episode_step(episode=episode)
             if ends[at] and "on_episode_end" in self._hooks:
                 self._callbacks.on_episode_end(episode=episode)
+
+
+class Player(Table):
+    def __init__(
+        self,
+        env: VectorEnv,
+        policy: Policy,
+        config: SamplingConfig,
+        device: torch.device,
+        callbacks: Callbacks,
+    ) -> None:
+        super().__init__(env, config, callbacks)
+        self._policy, self._device = policy, device
+        self._convert = action_converter(env.action_space, config)
+
+    def move(self, rows: Rows) -> Move:
+        with torch.no_grad():
+            seen = to_tensors(take(self.observations, self._index(rows)), self._device)
+            actions, extras = to_arrays(self._policy.act(seen, self._config.explore))
+        return Move(actions, extras, *self.apply(self._convert(actions), rows))

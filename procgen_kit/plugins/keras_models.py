@@ -1,0 +1,51 @@
+"""Keras 3 models as torch modules."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from procgen_kit.errors import InputError
+from procgen_kit.trees import Tree, leaves
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        packages = {"tensorflow": "'keras>=3.10' tensorflow", "onnx": "onnx onnxruntime"}[extra]
+        raise InputError(
+            f"this needs the '{extra}' extra ({error}). Install it with:\n"
+            f"  {sys.executable} -m pip install {packages}"
+        ) from None
+
+
+def import_keras() -> Any:
+    """Keras, on the torch backend."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    return import_extra("keras", "tensorflow")
+
+
+def is_keras(model: object) -> bool:
+    return any(base.__module__.startswith("keras.") for base in type(model).__mro__)
+
+
+class KerasEncoder(nn.Module):
+    """Holds the weights by position. Keras numbers its layers' names anew in each process."""
+
+    def __init__(self, model: Any, example: Tree) -> None:
+        super().__init__()
+        self._keras = import_keras()
+        vars(self)["model"] = model  # Not as a submodule, which would bring those names in.
+        if not model.built:
+            self.forward(example)
+        self.weights = nn.ParameterList(variable.value for variable in model.variables)
+        # Such variables, as in BatchNormalization and Dropout, change in a forward pass.
+        self.needs_whole_minibatch = bool(model.non_trainable_variables)
+
+    def forward(self, observations: Tree) -> Tensor:
+        with self._keras.device(str(leaves(observations)[0].device)):
+            features: Tensor = vars(self)["model"](observations, training=self.training)
+        return features

@@ -1,0 +1,94 @@
+"""The kit's envs as the Gymnasium vector env that RLlib's own runner steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+
+from procgen_kit.environments.faults import FaultGuard
+from procgen_kit.environments.spaces import is_image
+from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.rllib.job import Job
+from procgen_kit.sampling.player import Outcome, Table
+from procgen_kit.seeding import derive_seed
+from procgen_kit.trees import Tree, take, tree_map
+
+
+class StockEnv(VectorEnv[Any, Any, Any]):
+    """It keeps its own count of game steps and game reward, which the results then use."""
+
+    def __init__(self, job: Job, num_envs: int) -> None:
+        self._trial, self.num_envs = job.trial(), num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        probe = self._trial.make_env([0])
+        observed, self.single_action_space = probe.observation_space, probe.action_space
+        probe.close()
+        # RLlib's own networks want frames as floats, and the kit's want them as they are.
+        self._scales = is_image(observed) and not self._trial.config.model.get("custom_model")  # type: ignore[attr-defined]
+        if self._scales:
+            observed = spaces.Box(-1, 1, observed.shape, np.float32)
+        elif isinstance(observed, spaces.Box) and observed.dtype == np.float64:
+            observed = spaces.Box(-np.inf, np.inf, observed.shape, np.float32)
+        self.single_observation_space = observed
+        self.observation_space = batch_space(observed, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+        self.table: Table | None = None
+        self.on_frame: Callable[[], None] = lambda: None
+        self._guard: FaultGuard | None = None
+        self._ended = np.zeros(num_envs, bool)
+        self._outcomes: list[Outcome] = []
+        self._reported = 0
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if self.table is None:  # Only now does RLlib tell the runner's seed.
+            seeds = [derive_seed(seed or 0, "env", row) for row in range(self.num_envs)]
+            self._guard = FaultGuard(self._trial.config.env_timeout_s, self.num_envs)
+            env = self._trial.make_guarded_env(seeds, self._guard)
+            self.table = Table(env, self._trial.config, load_callbacks())
+        self.table.begin(np.arange(self.num_envs))
+        self._ended[:] = False
+        return self._observations(self.table), {}
+
+    def step(self, actions: Any) -> Any:
+        assert self.table is not None
+        table, count = self.table, self.num_envs
+        if isinstance(actions, list):
+            space = self.single_action_space
+            actions = concatenate(space, actions, create_empty_array(space, count))
+        rewards, terminated, truncated = (
+            np.zeros(count),
+            np.zeros(count, bool),
+            np.zeros(count, bool),
+        )
+        if len(rows := np.flatnonzero(self._ended)):
+            table.begin(rows)
+        if len(rows := np.flatnonzero(~self._ended)):
+            step, ended = table.apply(take(actions, rows), rows)
+            rewards[rows], terminated[rows], truncated[rows] = step[1:4]
+            if finished := table.outcomes(ended):
+                self._outcomes += finished
+                if self._guard:
+                    self._guard.note_finished_episode()
+        self._ended = terminated | truncated
+        return self._observations(table), rewards, terminated, truncated, {}
+
+    def drain(self) -> tuple[int, list[Outcome]]:
+        """The game steps played, and the episodes finished, since the last call."""
+        total = self.table.env._meter.total if self.table else 0
+        steps, self._reported = total - self._reported, total
+        outcomes, self._outcomes = self._outcomes, []
+        return steps, outcomes
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if self.table:
+            self.table.env.close()
+
+    def _observations(self, table: Table) -> Tree:
+        self.on_frame()
+        if self._scales:
+            return table.observations.astype(np.float32) / 128 - 1
+        return tree_map(np.copy, table.observations)

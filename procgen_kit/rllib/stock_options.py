@@ -1,0 +1,101 @@
+"""`run: rllib/<Name>`: the options of RLlib's own algorithms, validated as strictly as ours."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any, ClassVar
+
+from pydantic import Field, create_model
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils.from_config import NotProvided
+
+from procgen_kit.compat import keys
+from procgen_kit.errors import InputError, suggest
+from procgen_kit.learning.algorithm import Algorithm
+from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.learning.policy import Policy, Task
+from procgen_kit.runtime.workers import silence_ray
+
+SECTIONS = (
+    *("resources", "framework", "environment", "env_runners", "learners", "training"),
+    *("offline_data", "reporting", "debugging", "fault_tolerance"),
+)
+"""The methods of AlgorithmConfig whose arguments a file may set. Evaluation is the kit's own."""
+
+_NOT_FOR_FILES = {
+    # The kit's adapter for envs needs these as it sets them.
+    *("env", "observation_space", "action_space", "gym_env_vectorize_mode", "env_runner_cls"),
+    *("create_local_env_runner", "action_mask_key"),
+    # RLlib still accepts these, but only its old stack reads them.
+    *("sample_collector", "update_worker_filter_stats", "use_worker_filter_stats"),
+    *("enable_tf1_exec_eagerly", "sampler_perf_stats_ema_coef", "fake_sampler"),
+}
+_OURS_ALONE = ("adam_epsilon", "micro_batch_size", "normalize_rewards", "normalize_rewards_gamma")
+_KEEP_OUR_DEFAULT = {"model", "env_config", "evaluation_config", "num_cpus_per_learner", "seed"}
+
+
+class StockConfig(LearningConfig):
+    is_stock: ClassVar[bool] = True
+    stock_model_keys: ClassVar[tuple[str, ...]] = tuple(
+        field.name for field in dataclasses.fields(DefaultModelConfig)
+    )
+
+    @property
+    def whole_batch_size(self) -> int:
+        return self.train_batch_size
+
+
+class StockAlgorithm(Algorithm[Any, Any]):
+    """Stands for an RLlib class in the registry. RLlib builds the networks and learns."""
+
+    rllib_class: ClassVar[Any]
+
+    @classmethod
+    def make_policy(cls, config: Any, task: Task) -> Policy:
+        raise InputError("this needs one of the kit's algorithms, not one of RLlib's.")
+
+    @classmethod
+    def observations_kept(cls, config: Any) -> int:
+        buffer = getattr(config, "replay_buffer_config", None) or {}
+        return int(buffer.get("capacity", 0))
+
+
+def arguments_of(config: AlgorithmConfig, section: str) -> set[str]:
+    """Dead options remain as arguments too, but with another default than NotProvided."""
+    methods = (vars(each).get(section) for each in type(config).__mro__)
+    parameters = (p for m in methods if m for p in inspect.signature(m).parameters.values())
+    return {parameter.name for parameter in parameters if parameter.default is NotProvided}
+
+
+@functools.cache
+def stock_algorithm(name: str) -> type[StockAlgorithm]:
+    if name not in ALGORITHMS:
+        raise InputError(f"RLlib has no algorithm '{name}'.{suggest(name, ALGORITHMS)}")
+    silence_ray()
+    rllib_class, defaults = ALGORITHMS[name]()
+    live = set().union(*(arguments_of(defaults, section) for section in SECTIONS))
+    live -= _NOT_FOR_FILES | (keys.CONFIG.keys() - keys.KNOWN_TO_RLLIB)
+
+    fields: dict[str, Any] = {key: (ClassVar[None], None) for key in _OURS_ALONE if key not in live}
+    for key in sorted(live - _KEEP_OUR_DEFAULT):
+        default = getattr(defaults, key, None)
+        if key in SamplingConfig.model_fields or key in ("num_learners", "observation_filter"):
+            ours = LearningConfig.model_fields[key]
+            fields[key] = (ours.rebuild_annotation(), ours.default if default is None else default)
+        elif key.isidentifier() and not key.startswith("_"):
+            fields[key] = (_kind_of(key, default), Field(None, alias=key.removesuffix("_")))
+    config_class = create_model(f"{name}Options", __base__=StockConfig, **fields)
+    return type(name, (StockAlgorithm,), {"config_class": config_class, "rllib_class": rllib_class})
+
+
+def _kind_of(key: str, default: Any) -> Any:
+    """RLlib checks few types, so the default's stands in. None leaves RLlib's default in place."""
+    if key in LearningConfig.model_fields:
+        return LearningConfig.model_fields[key].rebuild_annotation() | None
+    if isinstance(default, bool):
+        return bool | None
+    if isinstance(default, int | float):
+        return int | float | list[Any] | None
+    return Any

@@ -1,0 +1,56 @@
+"""Rolling out the policy of one of RLlib's own algorithms, in this process and without Ray."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from torch import Tensor
+
+from procgen_kit import interruption
+from procgen_kit.evaluation.video import Filming
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.plugins import workspace
+from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.stock_algorithm import FILTER, STEPS
+from procgen_kit.rllib.stock_config import stock_config
+from procgen_kit.rllib.stock_env import StockEnv
+from procgen_kit.sampling.player import Outcome, Table
+
+
+def local_runner(trial: Trial) -> Any:
+    """RLlib's runner with one env. It knows each algorithm's connectors and recurrent state."""
+    job = Job(trial.name, trial.to_dict(), str(workspace.root()))
+    config = stock_config(job)
+    config.validate()
+    config.environment(lambda _: StockEnv(job, 1), disable_env_checking=True).debugging(seed=None)
+    config.env_runners(num_env_runners=0, num_envs_per_env_runner=1, num_gpus_per_env_runner=0)
+    return SingleAgentEnvRunner(config=config)
+
+
+class StockPlayer:
+    def __init__(self, trial: Trial, weights: dict[str, Tensor], table: Table) -> None:
+        self._explore, self.runner = trial.config.explore, local_runner(trial)
+        self._env: StockEnv = self.runner.env.unwrapped
+        self._env.table = table
+        missing, _ = self.runner.module.load_state_dict(weights, strict=False)
+        if missing:
+            raise RuntimeError(f"Missing: {', '.join(missing)}")
+        self.runner.num_env_steps_sampled_lifetime = int(weights[STEPS])
+        for connector in self.runner._env_to_module[MeanStdFilter]:
+            connector._update_stats = False
+            connector._init_new_filters()
+            for name in (name for name in weights if name.startswith(FILTER)):
+                statistics = connector._filters[None].running_stats
+                setattr(statistics, name.removeprefix(FILTER), weights[name].numpy())
+
+    def play(self, count: int, filming: Filming) -> Iterator[Outcome]:
+        for number in range(count):
+            interruption.check()
+            self._env.on_frame = lambda number=number: filming.add_frames({0: number})  # type: ignore[misc]
+            with torch.no_grad():
+                self.runner.sample(num_episodes=1, explore=self._explore)
+            self.runner.get_metrics()  # Otherwise the runner keeps every episode.
+            filming.finish(number)
+            yield from self._env.drain()[1]

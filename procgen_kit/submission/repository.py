@@ -1,0 +1,81 @@
+"""The workspace's git repository."""
+
+import subprocess
+from pathlib import Path
+
+from procgen_kit.errors import InputError, RunError
+
+TAG_PREFIX = "submission-"
+
+
+class Repository:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def git(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        command = ["git", "-C", str(self.root), *arguments]
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+
+    def output(self, *arguments: str) -> str:
+        process = self.git(*arguments)
+        if process.returncode:
+            raise RunError(f"git {arguments[0]} failed: {process.stderr.strip()}")
+        return process.stdout.rstrip("\n")
+
+    def exists(self) -> bool:
+        top = self.git("rev-parse", "--show-toplevel").stdout.rstrip("\n")
+        return bool(top) and Path(top).resolve() == self.root.resolve()
+
+    def files(self) -> list[Path]:
+        """Those that a commit of everything would hold."""
+        if not self.exists():
+            tops = (path for path in self.root.iterdir() if not path.name.startswith("."))
+            return [file for top in tops for file in (top, *top.rglob("*")) if file.is_file()]
+        names = self.output("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        return [file for name in names.split("\0") if (file := self.root / name).is_file()]
+
+    def check_submittable(self, tag: str, remote: str) -> str:
+        """Returns the branch."""
+        if not self.exists() or self.git("rev-parse", "--verify", "HEAD").returncode:
+            raise InputError(
+                f"{self.root} is not a git repository with a commit. Make it one first."
+            )
+        if self.git("check-ref-format", f"refs/tags/{tag}").returncode:
+            raise InputError(f"'{tag}' cannot be a tag. Use letters, digits, '.', '-' and '_'.")
+        if changes := self.output("status", "--porcelain"):
+            raise InputError(
+                f"there are uncommitted changes. Commit or stash them first:\n{changes}"
+            )
+        if not (branch := self.git("symbolic-ref", "--quiet", "HEAD").stdout.strip()):
+            raise InputError("no branch is checked out. Switch to one first.")
+        if remote not in self.output("remote").split():
+            raise InputError(
+                f"there is no remote '{remote}'. Add it with: git remote add {remote} URL"
+            )
+
+        head = self.output("rev-parse", "HEAD")
+        here = self.git("show-ref", "--tags", "--dereference").stdout
+        there = self.output("ls-remote", "--tags", "--", remote)
+        for commit, reference in map(
+            str.split, f"{here}\n{there}".strip().replace("\n\n", "\n").splitlines()
+        ):
+            name = reference.removeprefix("refs/tags/").removesuffix("^{}")
+            if name == tag:
+                raise InputError(f"the tag {tag} exists. Choose another name.")
+            if name.startswith(TAG_PREFIX) and commit == head:
+                raise InputError(
+                    f"this commit was already submitted as {name}."
+                    " A new tag on it starts no evaluation."
+                )
+        return branch
+
+    def tag_and_push(self, tag: str, branch: str, remote: str) -> None:
+        """Both arrive or neither does, and a tag that did not arrive is removed."""
+        self.output("tag", "--annotate", "--message", tag, tag)
+        try:
+            self.output("push", "--atomic", "--", remote, branch, f"refs/tags/{tag}")
+        except BaseException:
+            self.git("tag", "--delete", tag)
+            raise

@@ -1,0 +1,69 @@
+format-1:
+  env: CartPole-v1
+  run: PPO
+  stop:
+    timesteps_total: 5120
+  config:
+    env_config: {}
+    seed: 0
+    num_env_runners: 0
+    num_envs_per_env_runner: 8
+    train_batch_size: 512
+    rollout_fragment_length: auto
+    horizon: null
+    preprocessor: null
+    explore: true
+    normalize_actions: true
+    clip_actions: true
+    evaluation_config: {}
+    evaluation_interval: null
+    evaluation_duration: 10
+    min_sample_timesteps_per_iteration: 0
+    min_time_s_per_iteration: 0.0
+    env_timeout_s: 60.0
+    metrics_num_episodes_for_smoothing: 100
+    num_cpus_for_main_process: 1.0
+    num_cpus_per_env_runner: 1.0
+    num_gpus_per_env_runner: 0.0
+    num_gpus_per_learner: 0.0
+    model:
+      custom_model: null
+      custom_model_config:
+        fcnet_hiddens:
+        - 8
+      vf_share_layers: null
+    num_learners: 0
+    num_cpus_per_learner: 1.0
+    gamma: 0.99
+    lr: 0.01
+    adam_epsilon: 1.0e-08
+    grad_clip: null
+    micro_batch_size: auto
+    observation_filter: MeanStdFilter
+    clip_rewards: null
+    normalize_rewards: true
+    normalize_rewards_gamma: 0.99
+    lambda: 0.95
+    num_epochs: 8
+    minibatch_size: 128
+    clip_param: 0.3
+    dual_clip_param: null
+    vf_clip_param: 10.0
+    vf_loss_coeff: 1.0
+    vf_loss_halved: false
+    entropy_coeff: 0.0
+    kl_coeff: 0.2
+    kl_target: 0.01
+    normalize_advantages: true
+    normalize_values: false
+  checkpoint_freq: 0
+  checkpoint_interval_s: 300
+  checkpoint_at_end: true
+  keep_checkpoints_num: null
+  keep_best_checkpoint: false
+  checkpoint_buffers: true
+  upload_dir: null
+  num_samples: 1
+  restore: null
+  disable_evaluation_worker: false
+  local_dir: null
