@@ -6,7 +6,7 @@ import tempfile
 from benchmarks.processes import KIT, run_and_watch
 
 SETTINGS = (
-    "stop.timesteps_total=2457600",
+    "stop.timesteps_total=2048000",
     "stop.time_total_s=null",
     "config.evaluation_interval=10",
     "config.env_config.num_levels=200",

@@ -11,7 +11,7 @@ procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<tr
   run: PPO                    # See `procgen-kit list algorithms`.
 
   stop:                       # The first of these to be reached ends the run.
-    timesteps_total: 245760   # Game steps. Never exceeded.
+    timesteps_total: 204800   # Game steps. Never exceeded.
     time_total_s: 260         # A slower machine stops here instead.
     # episode_reward_mean: 7
 
@@ -50,7 +50,7 @@ procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<tr
     # Learning. Each batch is gone over num_epochs times, one minibatch to a gradient step.
     num_epochs: 2
     minibatch_size: 512
-    lr: 5e-4                      # Or a schedule over game steps: [[0, 5e-4], [3e5, 1e-4]].
+    lr: 5e-4                      # Or a schedule over game steps: [[0, 5e-4], [2e5, 1e-4]].
     grad_clip: 0.5
     gamma: 0.99                   # The discount.
     lambda: 0.95                  # GAE: lower trusts the critic more.

@@ -21,7 +21,7 @@ class MLPOptions(Options):
 
 def as_vector(space: Any, values: Tensor) -> Tensor:
     """`[batch, size]`: discrete values one-hot, pixels from 0 to 1, and the rest as they are."""
-    flat = values.reshape(len(values), -1)
+    flat = values.reshape(values.shape[0], -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         columns = (flat.long() - flat.new_tensor(np.ravel(space.start)).long()).unbind(1)

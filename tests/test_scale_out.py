@@ -51,7 +51,7 @@ def cluster(tmp_path_factory):
     """Two nodes on loopback, started with the kit's own precautions, far from the workspace."""
     node = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
     quick = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 1000}
-    with _contained():
+    with _contained(on_start=id):
         nodes = Cluster(initialize_head=True, head_node_args=node | {"_system_config": quick})
         try:
             yield nodes, nodes.add_node(**node)
@@ -73,8 +73,7 @@ def test_a_cluster_gets_the_workspace_and_survives_the_loss_of_a_node(cluster, t
         loads = [line.split() for line in log.read_text().splitlines()]
         assert any(node == second.node_id and str(tmp_path) not in path for node, path in loads)
         before = len(training.rows())
-        with _contained():
-            nodes.remove_node(second, allow_graceful=False)
+        nodes.remove_node(second, allow_graceful=False)
 
         def has_recovered():
             rows = training.rows()[before:]

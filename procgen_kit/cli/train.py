@@ -22,6 +22,8 @@ from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.startup import local_ray, this_machine
 from procgen_kit.tracking.progress import ProgressDisplay
 
+_CPUS_FOR_RAY_DATA = 4
+
 
 @dataclass(frozen=True)
 class RayOptions:
@@ -67,7 +69,9 @@ def train(
             display = stack.enter_context(ProgressDisplay(output.console, verbose))
             for run in unfinished:
                 display.add(str(run.folder), _title(run) if len(runs) > 1 else "", run.trial.stop)
-            scratch = scratch or stack.enter_context(local_ray(machine, ray.object_store_memory))
+            if scratch is None:
+                spare = _CPUS_FOR_RAY_DATA * any(run.trial.reads_ray_data for run in unfinished)
+                scratch = stack.enter_context(local_ray(machine, ray.object_store_memory, spare))
             from procgen_kit.runtime.tuning import run_trials
 
             errors = run_trials(unfinished, machine, scratch, bool(ray.address), display, signals)

@@ -7,11 +7,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError
 from procgen_kit.learning.distributions import distribution_for
 from procgen_kit.options import Options
 from procgen_kit.sampling.callbacks import HOOKS, Callbacks, Episode
-from procgen_kit.trees import Tree
+from procgen_kit.trees import Tree, to_tensors
 
 
 class OldModelFactory:
@@ -29,17 +30,26 @@ class OldModelFactory:
         model = self._model_class(observations, actions, outputs, config, "default_model")
         if model.get_initial_state():
             raise InputError("a recurrent TorchModelV2 cannot run here. Use stacked_procgen_env.")
-        return _OldModel(model)
+        return _OldModel(model, to_tensors(examples(observations, 2)))
 
 
 class _OldModel(nn.Module):
     has_heads = True
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, example: Tree) -> None:
         super().__init__()
         self.model: Any = model
+        self._is_planar = False
+        try:
+            with torch.no_grad():
+                self.eval().forward(example)
+        except RuntimeError:  # In 2020 a convolution's output was always fit for `view`.
+            self._is_planar = torch.is_tensor(example) and example.ndim == 4
 
     def forward(self, observations: Tree) -> Tensor:
+        if self._is_planar:
+            planes = observations.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+            observations = planes.permute(0, 2, 3, 1)
         inputs = {"obs": observations, "obs_flat": observations, "is_training": self.training}
         parameters, _ = self.model.forward(inputs, [], None)
         return torch.cat([parameters, self.model.value_function().reshape(-1, 1)], 1)

@@ -65,7 +65,7 @@ def _fit_runners(trial: Trial, machine: Machine) -> Trial:
     notice = (
         f"Fitted to this machine's {machine.cpus} CPUs: instead of {config.num_env_runners} runners"
         f" with {config.num_envs_per_env_runner} envs each, {where}. The {config.num_envs} envs and"
-        f" the batch of {config.train_batch_size:,} are unchanged."
+        " the batch are unchanged."
     )
     return trial.with_config(notice, num_env_runners=runners, num_envs_per_env_runner=envs_each)
 

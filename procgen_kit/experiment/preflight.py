@@ -44,7 +44,9 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
 def _check_memory(trial: Trial, observation_bytes: int, machine: Machine) -> None:
     config, kept = trial.config, trial.algorithm.observations_kept(trial.config)
     # A remote runner's batch is also in its own memory, in the object store, and then joined.
-    batch = (config.train_batch_size + config.num_envs) * (3 if config.num_env_runners else 1)
+    batch = ((config.train_batch_size or 0) + config.num_envs) * (
+        3 if config.num_env_runners else 1
+    )
     needed = (batch + kept) * (observation_bytes + _BYTES_BESIDE_AN_OBSERVATION)
     if needed > machine.memory:
         cause = (

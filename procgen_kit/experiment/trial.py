@@ -83,6 +83,14 @@ class Trial:
     def algorithm(self) -> type[Algorithm[Any, Any]]:
         return find_algorithm(self.experiment.run)
 
+    @property
+    def reads_ray_data(self) -> bool:
+        """RLlib's offline algorithms do, with tasks that need CPUs beside the trial's."""
+        return self.config.is_stock and getattr(self.config, "input_", None) not in (
+            None,
+            "sampler",
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """As it would stand under its name in a file. That resolves to this same trial."""
         return self.experiment.model_dump() | {"config": self.config.model_dump(mode="json")}

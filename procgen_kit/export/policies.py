@@ -1,6 +1,7 @@
 """A checkpoint's policy as a function from observations to logits, in ONNX or as a SavedModel."""
 
 import importlib.util
+import io
 import os
 import shutil
 import subprocess
@@ -48,6 +49,7 @@ class Logits(nn.Module):
 
 def export_onnx(rollout: Rollout, out: Path) -> None:
     import_extra("onnx", "onnx")
+    runtime, graph = import_extra("onnxruntime", "onnx"), io.BytesIO()
     logits = Logits(rollout).eval()
     arrays = tuple(leaves(logits.example))
     inputs = (
@@ -57,12 +59,24 @@ def export_onnx(rollout: Rollout, out: Path) -> None:
         torch.onnx.export(
             logits,
             arrays,
-            out,
+            graph,  # type: ignore[arg-type]
             input_names=inputs,
             output_names=["logits"],
             dynamic_axes={name: {0: "batch"} for name in (*inputs, "logits")},
             dynamo=False,  # Tracing also follows Keras layers.
         )
+    # A trace fixes whatever the model works out in Python, so try it on another batch size.
+    arrays = tuple(torch.cat([array, array[:1]]) for array in arrays)
+    try:
+        feed = {name: array.numpy() for name, array in zip(inputs, arrays, strict=True)}
+        (found,) = runtime.InferenceSession(graph.getvalue()).run(None, feed)
+        torch.testing.assert_close(torch.tensor(found), logits(*arrays), atol=1e-3, rtol=1e-3)
+    except Exception as error:
+        raise RunError(
+            "the exported graph does not match the policy. In the model, write x.shape[0] for"
+            f" len(x), and branch on no tensor's value. {error}"
+        ) from None
+    out.write_bytes(graph.getvalue())
 
 
 def export_saved_model(rollout: Rollout, out: Path) -> None:

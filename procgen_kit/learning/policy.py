@@ -54,7 +54,7 @@ class Task:
 def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+            layer.weight.data = layer.weight.data.clone(memory_format=layout)
 
 
 def frames_to_float(frames: Tensor) -> Tensor:

@@ -46,12 +46,6 @@ class DenseAlgorithm(KeptRun):
         runner = self.env_runner_group.local_env_runner
         if runner and self.learner_group.is_local:
             runner.policy, runner.device = self._on_learners(lambda it: (it.policy, it.device))
-        if config.num_learners > 1:
-            first = self.learner_group.foreach_learner(
-                DenseLearner.open_meeting, remote_actor_ids=[0]
-            )
-            address = _value(next(iter(first)))
-            self._on_learners(lambda learner: learner.meet(*address))
 
     def step(self) -> dict[str, Any]:
         before = self.timesteps

@@ -1,13 +1,9 @@
 """The RLlib AlgorithmConfig that places a trial's runners and learner."""
 
 import math
-from typing import Any
-from unittest import mock
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.learner import learner_group
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.train.backend import BackendConfig
 
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.learner import DenseLearner, PolicyModule
@@ -47,11 +43,6 @@ class DenseConfig(AlgorithmConfig):
         self.debugging(log_sys_usage=False, log_level="ERROR")
         self._dont_auto_sync_env_runner_states = True
         return self
-
-    def build_learner_group(self, **kwargs: Any) -> Any:
-        """Ray Train's own meeting point listens on every interface, so the learners open theirs."""
-        with mock.patch.object(learner_group, "_get_backend_config", return_value=BackendConfig()):
-            return super().build_learner_group(**kwargs)
 
     @property
     def is_online(self) -> bool:

@@ -16,6 +16,7 @@ from procgen_kit.errors import report
 from procgen_kit.evaluation.periodic import evaluate
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.meeting import private_meetings
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.keeper import RunKeeper
 from procgen_kit.runtime.workers import join_launch
@@ -70,7 +71,8 @@ class KeptRun(Algorithm):
             last_result = checkpoint.description.result if checkpoint else {}
             self.keeper = RunKeeper(self.trial, folder, last_result, self.job.storage)
             settings = self.rllib_config(self.job, last_result.get("timesteps_total", 0))
-            super().__init__(config=settings, **kwargs)
+            with private_meetings(settings):
+                super().__init__(config=settings, **kwargs)
             if checkpoint:
                 self._resume(checkpoint)
         except Exception as error:

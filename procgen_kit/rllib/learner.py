@@ -1,7 +1,6 @@
 """RLlib's RLModule and Learner around a policy and its algorithm."""
 
 import math
-import socket
 from typing import Any
 
 import ray
@@ -9,8 +8,6 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
-from torch import distributed
-from torch._C._distributed_c10d import TCPStore
 
 from procgen_kit import cpu, interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
@@ -40,19 +37,6 @@ class DenseLearner(TorchLearner):
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """DDP would see only one forward method. The Optimizer sums the gradients itself."""
-
-    def open_meeting(self) -> tuple[str, int]:
-        """On the first learner: a port for the others, on this node's Ray address only."""
-        host = ray.util.get_node_ip_address()
-        self._meeting = socket.create_server((host, 0))
-        return host, self._meeting.getsockname()[1]
-
-    def meet(self, host: str, port: int) -> None:
-        rank, count = self._learner_index, self.config.num_learners
-        listener = None if rank else self._meeting.detach()
-        store = TCPStore(host, port, count, not rank, master_listen_fd=listener)
-        backend = "nccl" if self.config.num_gpus_per_learner == 1 else "gloo"
-        distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
 
     def update(self, *, batch: Any, timesteps: int, seconds_left: float) -> dict[str, float]:
         interruption.allow_seconds(seconds_left)

@@ -35,6 +35,11 @@ class StockRun(KeptRun):
     def rllib_config(cls, job: Job, timesteps: int) -> Any:
         return stock_config(job, timesteps)
 
+    @staticmethod
+    def _get_env_id_and_creator(env: Any, config: Any) -> tuple[None, Any]:
+        """The runner takes a function as `env`, but Algorithm's own check would not."""
+        return None, env
+
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._episodes = EpisodeWindow(self.trial.config.metrics_num_episodes_for_smoothing)
@@ -59,7 +64,7 @@ class StockRun(KeptRun):
         return {**result, **ours, "timesteps_this_iter": self.timesteps - before}
 
     def policy_weights(self) -> dict[str, Tensor]:
-        state = self.learner_group.get_state(components="learner/rl_module", inference_only=True)
+        state = self.learner_group.get_state(components="learner/rl_module")
         weights = dict(to_tensors(dict(state["learner"]["rl_module"][DEFAULT_MODULE_ID])))
         pipeline = (
             self.env_runner._env_to_module if self.env_runner else self.env_to_module_connector

@@ -10,6 +10,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.models.base import ENCODER_OUT, Encoder
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.core.models.torch.base import TorchModel
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from procgen_kit.errors import InputError, suggest
 from procgen_kit.experiment.variants import merged
@@ -37,9 +38,7 @@ def stock_config(job: Job, timesteps: int = 0) -> Any:
         names = arguments_of(config, section) - _HANDLED_BY_THE_KIT
         given = {name: values.get(name.removesuffix("_")) for name in names}
         given = {
-            n: _over_default(n, getattr(config, n, None), v)
-            for n, v in given.items()
-            if v is not None
+            n: _over_default(n, vars(config).get(n), v) for n, v in given.items() if v is not None
         }
         getattr(config, section)(**given)
 
@@ -88,6 +87,8 @@ def _set_model(config: Any, job: Job, values: dict[str, Any], name: str, is_arra
             config.get_default_rl_module_spec(), catalog_class=_catalog(job, _CATALOGS[name])
         )
         config.rl_module(rl_module_spec=spec)
+    if model.get("use_lstm"):
+        model.setdefault("max_seq_len", DefaultModelConfig.max_seq_len)
     if model:
         config.rl_module(model_config=model)
 

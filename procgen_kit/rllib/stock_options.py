@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from typing import Any, ClassVar
 
-from pydantic import Field, create_model
+from pydantic import Field, PositiveInt, create_model
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
@@ -74,14 +75,17 @@ def stock_algorithm(name: str) -> type[StockAlgorithm]:
     if name not in ALGORITHMS:
         raise InputError(f"RLlib has no algorithm '{name}'.{suggest(name, ALGORITHMS)}")
     silence_ray()
-    rllib_class, defaults = ALGORITHMS[name]()
+    with warnings.catch_warnings(action="ignore"):  # DreamerV3 tries out envs as it is imported.
+        rllib_class, defaults = ALGORITHMS[name]()
     live = set().union(*(arguments_of(defaults, section) for section in SECTIONS))
     live -= _NOT_FOR_FILES | (keys.CONFIG.keys() - keys.KNOWN_TO_RLLIB)
 
     fields: dict[str, Any] = {key: (ClassVar[None], None) for key in _OURS_ALONE if key not in live}
     for key in sorted(live - _KEEP_OUR_DEFAULT):
-        default = getattr(defaults, key, None)
-        if key in SamplingConfig.model_fields or key in ("num_learners", "observation_filter"):
+        default = vars(defaults).get(key)
+        if key == "train_batch_size":  # Some algorithms have none.
+            fields[key] = (PositiveInt | None, default)
+        elif key in SamplingConfig.model_fields or key in ("num_learners", "observation_filter"):
             ours = LearningConfig.model_fields[key]
             fields[key] = (ours.rebuild_annotation(), ours.default if default is None else default)
         elif key.isidentifier() and not key.startswith("_"):

@@ -11,9 +11,10 @@ _ALWAYS = {
     # Workers' output is shown, for the sake of plug-ins, but not Ray's own log lines in it.
     "RAY_DEDUP_LOGS_SKIP_REGEX": (
         r"^\[\d{4}-\d\d-\d\d .* \w+\.(cc|h):\d+:|\t(INFO|WARNING) \w+\.py:\d+ -- "
-        r"|^Not importing TensorFlow|^\[Gloo\] Rank|^\[W\d+ .*\[c10d\]"
+        r"|^Not importing TensorFlow|^DeprecationWarning: `|^\[Gloo\] Rank|^\[W\d+ .*\[c10d\]"
     ),
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Relative paths in a plug-in keep their meaning.
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RLLIB_TEST_NO_TF_IMPORT": "1",  # RLlib would load TensorFlow in every process if it could.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

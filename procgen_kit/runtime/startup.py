@@ -1,13 +1,15 @@
 """Starting a private Ray that makes no request and listens on loopback only."""
 
 import contextlib
-import functools
 import logging
 import os
-import shutil
+import signal
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from procgen_kit.experiment.machine import Machine
@@ -26,7 +28,9 @@ def this_machine() -> Machine:
 
 
 @contextlib.contextmanager
-def local_ray(machine: Machine, object_store_memory: int | None = None) -> Iterator[Path]:
+def local_ray(
+    machine: Machine, object_store_memory: int | None = None, spare_cpus: int = 0
+) -> Iterator[Path]:
     """Yields a scratch folder, which is removed with Ray's own files afterwards.
 
     With `cpus_per_node`, several nodes are emulated on this machine.
@@ -40,15 +44,18 @@ def local_ray(machine: Machine, object_store_memory: int | None = None) -> Itera
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
     scratch = Path(tempfile.mkdtemp(prefix="pk-", dir=short))
     node = {
-        "num_cpus": machine.cpus_per_node or machine.cpus,
+        "num_cpus": (machine.cpus_per_node or machine.cpus) + spare_cpus,
         "num_gpus": machine.gpus,
         "resources": {"TPU": 0},  # Finding a TPU would also ask a metadata address.
         "object_store_memory": object_store_memory,
         "include_dashboard": False,
     }
     with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        with _contained():
+        script = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(scratch)]
+        janitor = stack.enter_context(
+            subprocess.Popen(script, stdin=subprocess.PIPE, text=True, start_new_session=True)
+        )
+        with _contained(lambda pid: print(pid, file=janitor.stdin, flush=True)):
             if machine.cpus_per_node:
                 from ray.cluster_utils import Cluster
 
@@ -66,12 +73,18 @@ def local_ray(machine: Machine, object_store_memory: int | None = None) -> Itera
 
 
 @contextlib.contextmanager
-def _contained() -> Iterator[None]:
+def _contained(on_start: Callable[[int], object]) -> Iterator[None]:
     """What `ray.init` has no argument for."""
     from ray._private import services
     from ray._private.node import Node
 
-    detached = functools.partial(services.ConsolePopen, start_new_session=True)
+    start = services.ConsolePopen
+
+    def detached(*arguments: Any, **keywords: Any) -> Any:
+        process = start(*arguments, **keywords, start_new_session=True)
+        on_start(process.pid)
+        return process
+
     with (
         # The API server asks cloud metadata addresses where it runs, even with the dashboard and
         # usage statistics off. Training needs neither it nor the autoscaler.
@@ -85,8 +98,12 @@ def _contained() -> Iterator[None]:
         yield
 
 
-def keeping_our_signals() -> contextlib.AbstractContextManager[object]:
-    """`ray.init` would install a SIGTERM handler that exits at once."""
+@contextlib.contextmanager
+def keeping_our_signals() -> Iterator[None]:
+    """`ray.init` installs SIGTERM handlers, in Python and in C++, that exit at once."""
     from ray._private import utils
 
-    return mock.patch.object(utils, "set_sigterm_handler")
+    ours = signal.getsignal(signal.SIGTERM)
+    with mock.patch.object(utils, "set_sigterm_handler"):
+        yield
+    signal.signal(signal.SIGTERM, ours)

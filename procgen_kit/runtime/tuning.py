@@ -112,7 +112,14 @@ def run_trials(
         )
     observer = _Observer(display, signals, launch)
     with contextlib.suppress(_WoundDownError):
-        tune.run(experiments, callbacks=[observer], verbose=0, raise_on_failed_trial=False)
+        tune.run(
+            experiments,
+            callbacks=[observer],
+            verbose=0,
+            raise_on_failed_trial=False,
+            # Other trials would take the CPUs that were set aside for reading.
+            max_concurrent_trials=1 if any(run.trial.reads_ray_data for run in runs) else None,
+        )
     return observer.errors
 
 

@@ -20,8 +20,10 @@ def silence_ray() -> None:
     for name in ("ray", *logging.root.manager.loggerDict):
         if name.partition(".")[0] == "ray":
             logging.getLogger(name).disabled = True
-    logging.getLogger("ray").setLevel(logging.CRITICAL)
+    for name in ("ray", "ray.data", "ray.rllib", "ray.train", "ray.tune"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+    warnings.filterwarnings("ignore", message=".*Overriding environment rllib-")
 
 
 def interrupt_launch(launch: str) -> None:
