@@ -3,6 +3,7 @@ FROM python:3.11-slim-bookworm
 
 # libgl1 and libglib2.0-0 are for the Qt that Procgen draws with. git records the commit and
 # fetches git requirements, and KubeRay's health probes call wget.
+# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends git libgl1 libglib2.0-0 wget \
     && rm -rf /var/lib/apt/lists/* \
@@ -12,6 +13,7 @@ COPY requirements.txt /tmp/requirements.txt
 RUN pip install --no-cache-dir -r /tmp/requirements.txt
 
 COPY --chown=aicrowd:aicrowd . /home/aicrowd
+# hadolint ignore=DL3066
 USER aicrowd
 WORKDIR /home/aicrowd
 # The image holds the packages, so run.sh installs nothing, and it resumes after a restart.

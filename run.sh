@@ -97,6 +97,11 @@ for argument in "$@"; do
   case "$action:$argument" in
     *:--setup | *:--test | *:--train | *:--rollout) action="${argument#--}" asked[$action]=1 ;;
     :-h | :--help) usage && exit 0 ;;
+    # After --train --rollout, these can only be meant for training.
+    rollout:--set | rollout:--local-dir | rollout:--resume)
+      [[ -z "${asked[train]:-}" ]] || action=train
+      if [[ "$action" == train ]]; then train_arguments+=("$argument"); else rollout_arguments+=("$argument"); fi
+      ;;
     test:*) test_arguments+=("$argument") ;;
     train:*) train_arguments+=("$argument") ;;
     rollout:*) rollout_arguments+=("$argument") ;;
@@ -124,23 +129,19 @@ if [[ -z "${asked[rollout]:-}" ]]; then
   [[ -z "${asked[train]:-}" ]] || exec "${train[@]}"
   exit 0
 fi
-[[ -z "${asked[train]:-}" ]] || run_step "${train[@]}"
+if [[ -n "${asked[train]:-}" ]]; then
+  note="$(mktemp)"
+  trap 'rm -f -- "$note"' EXIT
+  PROCGEN_KIT_CHECKPOINT_NOTE="$note" run_step "${train[@]}"
+  CHECKPOINT="${CHECKPOINT:-$(cat -- "$note")}"
+  rm -f -- "$note"
+  [[ -n "$CHECKPOINT" ]] || fail "training wrote no checkpoint to roll out."
+fi
 
-# Which checkpoint: a path straight after --rollout, else CHECKPOINT, else the newest of the
-# experiment just trained, wherever that put it.
+# A path straight after --rollout, else CHECKPOINT, else the newest of the experiment.
 which=()
 if [[ "${rollout_arguments[0]:--}" == -* ]]; then
-  if [[ -n "$CHECKPOINT" ]]; then
-    which=("$CHECKPOINT")
-  else
-    which=(-f "$EXPERIMENT")
-    for ((i = 0; i < ${#train_arguments[@]}; i++)); do
-      case "${train_arguments[i]}" in
-        -f | --config-file | --local-dir) which+=("${train_arguments[@]:i:2}") ;;
-        --config-file=* | --local-dir=*) which+=("${train_arguments[i]}") ;;
-      esac
-    done
-  fi
+  if [[ -n "$CHECKPOINT" ]]; then which=("$CHECKPOINT"); else which=(-f "$EXPERIMENT"); fi
 fi
 [[ " ${rollout_arguments[*]} " == *" --steps"[\ =]* ]] || which+=(--episodes "$EPISODES")
 exec "$python" "$root/rollout.py" "${which[@]}" "${rollout_arguments[@]}"

@@ -15,6 +15,7 @@ from procgen_kit.plugins import registry
 from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.keeper import RunKeeper
 from procgen_kit.runs.planning import plan_runs
+from procgen_kit.runs.restore import checkpoint_to_restore
 from procgen_kit.runs.storage import Storage
 from procgen_kit.seeding import random_state, set_random_state
 from procgen_kit.tracking.result_files import read_results
@@ -254,3 +255,20 @@ def test_format_1_still_rolls_out_and_resumes(tmp_path):
     assert after[:-1] == before
     assert after[-1]["timesteps_total"] == 5376
     assert after[-1]["episodes_total"] >= before[-1]["episodes_total"]
+
+
+def test_an_empty_newer_run_does_not_hide_one_with_checkpoints(plan):
+    train(first := plan(False), [1])
+    plan(False)
+    assert plan(True).folder == first.folder
+
+
+def test_results_are_never_uploaded_onto_themselves(plan, tmp_path):
+    train(run := plan(False, upload=str(tmp_path / "a")), [1, 2, 3])
+    assert len(read_results(run.folder)) == 3
+
+
+def test_restore_refuses_weights_that_do_not_fit():
+    trial = make_trial(top={"restore": str(DATA / "format_1")}, model={"fcnet_hiddens": [8]})
+    with pytest.raises(InputError, match="weights do not fit"):
+        checkpoint_to_restore(trial, print)

@@ -33,7 +33,9 @@ def test_each_plug_in_example_trains(file, workspace):
 
 def test_each_experiment_example_is_valid(tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", TEXT, re.DOTALL)
-    assert [len(load_trials(write(tmp_path / "a.yaml", text))) for text in examples] == [1] * len(examples)
+    assert [len(load_trials(write(tmp_path / "a.yaml", text))) for text in examples] == [1] * len(
+        examples
+    )
 
 
 def test_links_lead_somewhere():

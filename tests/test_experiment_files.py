@@ -59,6 +59,7 @@ def test_shipped_file_is_valid_and_resolves_to_itself(file):
         ("config.minibatch_size=99999", "larger than train_batch_size"),
         ("stop.timesteps_total=8,000,000", "should be a number"),
         ("stop.timesteps_total=0", "above 0"),
+        ("stop.evaluation/episode_reward_mean=1", "without config.evaluation_interval"),
         ("config=3", "config: should hold"),
         ("config.lr.x=3", "not a section"),
         ("config.lr", "PATH=VALUE"),
@@ -122,6 +123,7 @@ GRID = {"grid_search": list(range(1, 100))}
         ("env: CartPole-v1\nrun: PPO", "its top should be"),
         ("a:\n\tenv: x", "line 2.*not tabs"),
         ("../up: {env: CartPole-v1, run: PPO}", "cannot be a folder's"),
+        ("a:\n  run:\xa0PPO\n  env: x", "no-break spaces"),
         ("a: {run: PPO}", "env: is required"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: &a [*a]", "refers to a section that holds it"),
@@ -223,3 +225,15 @@ def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path):
     assert "config.[bold]: unknown key" in process.stderr
     assert "Traceback" not in process.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_repeats_of_several_seeds_share_none():
+    seeds = [trial.config.seed for trial in load_trials(STARTER, ["num_samples=2"], [1, 2])]
+    assert len(set(seeds)) == 4
+    assert seeds[::2] == [1, 2]
+
+
+def test_a_number_in_quotes_is_a_number():
+    assert make_trial(stop={"timesteps_total": "8e6"}, lr="1e-3") == make_trial(
+        stop={"timesteps_total": 8_000_000}, lr=0.001
+    )

@@ -127,3 +127,14 @@ def test_competitors_files_pass_or_name_what_is_missing():
             assert missing, error  # noqa: PT017
             assert missing[2] in file.read_text()
     assert passed >= 18
+
+
+@pytest.mark.parametrize(
+    "override", ["lr_schedule=null", "use_kl_loss=true", "num_workers=0", "model_config={}"]
+)
+def test_setting_an_old_key_changes_nothing_else(override):
+    written = experiment(
+        lr=0.1, kl_coeff=0, model={"custom_model": "mlp", "vf_share_layers": False}
+    )
+    plain, changed = (resolve_document({"a": written}, o, []) for o in ([], [f"config.{override}"]))
+    assert changed[0].config == plain[0].config

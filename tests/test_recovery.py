@@ -114,7 +114,7 @@ def sweep(tmp_path_factory):
         bug=troubled("bug", num_env_runners=1),
         nan=troubled("nan", top=EVERY_ITERATION),
         exit=troubled("exit", {"timesteps_total": 1000}, EVERY_ITERATION),
-        timed=troubled(stop={"time_total_s": 15}, num_epochs=10**6),
+        timed=troubled(stop={"time_total_s": 30}, num_epochs=10**6),
     )
     return folder / "out", kit("train", "-f", file, "--local-dir", "out", cwd=folder, status=1)
 
@@ -144,5 +144,5 @@ def test_a_trial_whose_process_dies_resumes_by_itself(sweep):
 def test_the_time_limit_ends_the_run_inside_a_long_iteration(sweep):
     (row,) = results(sweep[0] / "timed")
     assert row["stop_reason"] == "time_total_s"
-    assert row["time_total_s"] < 15
+    assert row["time_total_s"] < 30
     assert Checkpoint.open(newest_checkpoint(sweep[0] / "timed")).description.result == row

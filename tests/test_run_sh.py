@@ -12,6 +12,7 @@ PYTHON = """\
       "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
       *) (IFS="|" && echo "$*") >>"$CALLS" ;;
     esac
+    printf "a b/checkpoint_1" >"${PROCGEN_KIT_CHECKPOINT_NOTE:-/dev/null}"
     [[ "$*" != *"${FAIL_ON:-nothing}"* ]] || exit 7
 """
 DEFAULT = "experiments/procgen-starter-example.yaml"
@@ -60,8 +61,10 @@ def test_arguments_go_to_the_action_before_them(script):
     )
     assert calls == [
         "train.py|-f|my file|--local-dir|a b",
-        "rollout.py|-f|my file|--local-dir|a b|--episodes|5|--seed|1",
+        "rollout.py|a b/checkpoint_1|--episodes|5|--seed|1",
     ]
+    assert script("--train", "--rollout", "--set", "a=1")[0] == f"train.py|-f|{DEFAULT}|--set|a=1"
+    assert script("--rollout") == [f"rollout.py|-f|{DEFAULT}|--episodes|5"]
     assert script("--rollout", CHECKPOINT="c d", EPISODES=9) == ["rollout.py|c d|--episodes|9"]
     assert script("--rollout", "e", CHECKPOINT="c d") == ["rollout.py|--episodes|5|e"]
 

@@ -85,16 +85,20 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
     """Proximal policy optimisation, for discrete, multi-discrete and continuous actions."""
 
     config_class = PPOConfig
-    saved_attributes = ("kl_coeff",)
+    saved_attributes = ("kl_factor",)
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)
         self.optimizer = Optimizer(policy, config)
-        self.kl_coeff = config.kl_coeff
+        self.kl_factor = 1.0
 
     @classmethod
     def make_policy(cls, config: PPOConfig, task: Task) -> ActorCritic:
         return ActorCritic(config, task)
+
+    @property
+    def kl_coeff(self) -> float:
+        return self.config.kl_coeff * self.kl_factor
 
     @property
     def entropy_coeff(self) -> float:
@@ -113,10 +117,10 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
         figures = self.optimizer.means()
         figures["vf_explained_var"] = float(explained_variance(data["values"], data["targets"]))
         figures.update(kl_coeff=self.kl_coeff, entropy_coeff=self.entropy_coeff)
-        if figures["kl"] > 2 * config.kl_target:
-            self.kl_coeff *= 1.5
-        elif figures["kl"] < config.kl_target / 2:
-            self.kl_coeff /= 2
+        if self.kl_coeff and figures["kl"] > 2 * config.kl_target:
+            self.kl_factor *= 1.5
+        elif self.kl_coeff and figures["kl"] < config.kl_target / 2:
+            self.kl_factor /= 2
         return figures
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.preflight import prepare
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.runs.restore import checkpoint_to_restore
 from procgen_kit.runtime.startup import this_machine
 
 
@@ -17,6 +18,8 @@ def check(file: Path, overrides: Sequence[str], seeds: Sequence[int], as_json: b
     requested = load_trials(file, overrides, seeds)
     with located(file):
         trials = prepare(requested, this_machine())
+        for trial in trials:
+            checkpoint_to_restore(trial, output.notice)
     if as_json:
         rows = [{"name": t.name, **t.to_dict(), "notices": t.notices} for t in trials]
         print(json.dumps(rows, indent=2))

@@ -38,8 +38,14 @@ def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None
         raise InputError(
             "give either a checkpoint's PATH, or -f FILE with an optional --local-dir."
         )
-    folders = {Destination(local_dir).folder(trial) for trial in load_trials(file)}
-    found = [find_checkpoint(folder, output.notice) for folder in folders]
+    destination = Destination(local_dir)
+    places = {(destination.folder(t), destination.storage(t)) for t in load_trials(file)}
+    for folder, uri in places:
+        if uri:
+            Storage(uri, folder.name).download(folder)
+    folders = [folder for folder, _ in places]
+    trained = [folder for folder in folders if folder.is_dir()] or folders
+    found = [find_checkpoint(folder, output.notice) for folder in trained]
     return max(found, key=lambda checkpoint: checkpoint.description.created)
 
 

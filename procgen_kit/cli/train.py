@@ -1,6 +1,7 @@
 """`procgen-kit train`."""
 
 import contextlib
+import os
 import shlex
 import shutil
 import sys
@@ -19,7 +20,7 @@ from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import Run, plan_runs
 from procgen_kit.runtime.cluster import joined_cluster
 from procgen_kit.runtime.signals import Signals
-from procgen_kit.runtime.startup import local_ray, this_machine
+from procgen_kit.runtime.startup import local_ray, object_store_room, this_machine
 from procgen_kit.tracking.progress import ProgressDisplay
 
 _CPUS_FOR_RAY_DATA = 4
@@ -53,6 +54,10 @@ def train(
         else:
             gpus = machine.gpus if ray.gpus is None else min(ray.gpus, machine.gpus)
             machine = replace(machine, cpus=ray.cpus or machine.cpus, gpus=gpus)
+            if (ray.object_store_memory or 0) * (ray.nodes or 1) > (room := object_store_room()):
+                raise InputError(
+                    f"--ray-object-store-memory: this machine has room for {room:,} bytes."
+                )
             if ray.nodes:
                 machine = replace(
                     machine, cpus=machine.cpus * ray.nodes, cpus_per_node=machine.cpus
@@ -109,6 +114,8 @@ def _conclude(run: Run, error: str | None, runs: int) -> None:
         output.console.print(_title(run))
     if checkpoints := numbered(run.folder) if run.folder.is_dir() else []:
         output.console.print(f"Checkpoint: {checkpoints[0]}")
+        if note := os.environ.get("PROCGEN_KIT_CHECKPOINT_NOTE"):  # For run.sh --train --rollout.
+            Path(note).write_bytes(bytes(checkpoints[0]))
         command = shlex.join([*_rollout_command(), str(checkpoints[0]), "--episodes", "100"])
         output.console.print(f"Next: {command}")
 

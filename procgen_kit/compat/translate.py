@@ -23,16 +23,29 @@ _ONLY_IN_OLD_FILES = {
 }
 
 
-def translate(experiment: Mapping[str, Any]) -> dict[str, Any]:
+_MERGED_WITH_THEIR_SYNONYM = {
+    "lr_schedule",
+    "entropy_coeff_schedule",
+    "use_kl_loss",
+    "model_config",
+}
+
+
+def is_from_2020(experiment: Mapping[str, Any]) -> bool:
+    config = experiment.get("config")
+    return isinstance(config, dict) and bool(_ONLY_IN_OLD_FILES & config.keys())
+
+
+def translate(experiment: Mapping[str, Any], is_old: bool) -> dict[str, Any]:
     """Today's keys pass unchanged, and unknown ones too, for validation to refuse."""
-    translation = _Translation()
+    translation = _Translation(is_old)
     values = translation.experiment(experiment)
     translation.report()
     return values
 
 
 def translate_rollout_config(changes: Mapping[str, Any], env: str) -> dict[str, Any]:
-    translation = _Translation()
+    translation = _Translation(is_old=False)
     values = translation.for_rollout(changes, find_env(env).options, "")
     translation.report()
     return values
@@ -45,6 +58,8 @@ def without_synonyms(experiment: dict[str, Any], path: Path) -> dict[str, Any]:
         or path[0] not in keys.SECTIONS
         or not isinstance(experiment.get(str(path[0])), dict)
     ):
+        return experiment
+    if path[1] in _MERGED_WITH_THEIR_SYNONYM:
         return experiment
     section, rules = str(path[0]), keys.SECTIONS[str(path[0])]
 
@@ -59,7 +74,8 @@ def without_synonyms(experiment: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 class _Translation:
-    def __init__(self) -> None:
+    def __init__(self, is_old: bool) -> None:
+        self._is_old = is_old
         self._inert: dict[str, None] = {}
 
     def report(self) -> None:
@@ -104,7 +120,7 @@ class _Translation:
     def _config(
         self, config: dict[str, Any], config_class: type[SamplingConfig], env_options: type[Options]
     ) -> dict[str, Any]:
-        accepted, is_old = option_names(config_class), bool(_ONLY_IN_OLD_FILES & config.keys())
+        accepted, is_old = option_names(config_class), self._is_old
         model = as_mapping(config.pop("model", None), "config.model")
         model |= as_mapping(config.pop("model_config", None), "config.model_config")
         if (preprocessor := model.pop("custom_preprocessor", None)) is not None:

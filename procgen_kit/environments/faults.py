@@ -29,10 +29,12 @@ class EnvTimeoutError(Exception):
 class FaultGuard:
     """One for each runner, made in its main thread."""
 
-    def __init__(self, seconds: float | None, num_envs: int) -> None:
+    def __init__(self, seconds: float | None) -> None:
         self.faults = 0
+        self.parts = 1
+        """How many envs can fail on their own. A vector that fails whole is one."""
         self._seconds = seconds
-        self._most_in_a_row = max(10, 3 * num_envs)
+        self._has_seen_an_episode = False
         self._in_a_row = self._hangs_in_a_row = 0
         self._overdue_at = math.inf
         if seconds:
@@ -56,15 +58,15 @@ class FaultGuard:
         self.faults += 1
         self._in_a_row += 1
         self._hangs_in_a_row += isinstance(error, EnvTimeoutError)
-        is_a_bug = (
-            self._in_a_row >= self._most_in_a_row or self._hangs_in_a_row >= _MOST_HANGS_IN_A_ROW
-        )
+        most = self.parts * (3 if self._has_seen_an_episode else 1) + 2
+        is_a_bug = self._in_a_row >= most or self._hangs_in_a_row >= _MOST_HANGS_IN_A_ROW
         if is_a_bug or isinstance(error, InputError | RunError | MemoryError):
             raise error
         if self.faults in (1, 10, 100) or self.faults % 1000 == 0:
             print(f"Renewing an env after fault {self.faults}: {describe(error)}", file=sys.stderr)
 
     def note_finished_episode(self) -> None:
+        self._has_seen_an_episode = True
         self._in_a_row = self._hangs_in_a_row = 0
 
     def _time_out(self, *_: object) -> None:

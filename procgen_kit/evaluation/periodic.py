@@ -1,16 +1,20 @@
 """Evaluation during training."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.lookup import find_env
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
 from procgen_kit.seeding import derive_seed, random_state, set_random_state
 from procgen_kit.tracking.episodes import EpisodeWindow
+
+_guard = functools.cache(FaultGuard)
 
 
 def evaluate(trial: Trial, weights: dict[str, Tensor], result: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +35,7 @@ def evaluate(trial: Trial, weights: dict[str, Tensor], result: dict[str, Any]) -
             config.evaluation_duration,
             seed,
             torch.device("cuda" if on_gpu else "cpu"),
+            guard=_guard(config.env_timeout_s),
         )
         window.add(list(rollout.play()))
     except Interrupted:
@@ -39,6 +44,6 @@ def evaluate(trial: Trial, weights: dict[str, Tensor], result: dict[str, Any]) -
         set_random_state(state)  # Training goes on exactly as it would have without evaluation.
 
     section = window.results()
-    if held_out and result["episode_reward_mean"] is not None:
+    if held_out and None not in (result["episode_reward_mean"], section["episode_reward_mean"]):
         section["train_test_gap"] = result["episode_reward_mean"] - section["episode_reward_mean"]
     return {"evaluation": section}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.compat.translate import translate_rollout_config
+from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
@@ -35,12 +36,15 @@ class Rollout:
         seed: int,
         device: torch.device,
         callbacks: Callbacks | None = None,
+        guard: FaultGuard | None = None,
     ) -> None:
+        self._guard = guard
         self.trial, self._episodes, self._seed = trial, episodes, seed
         config, callbacks = trial.config, callbacks or Callbacks()
         # A stream of its own: rollout with the training seed must not replay the training levels.
         count = 1 if config.is_stock else min(episodes, _MOST_ENVS)
-        self.env = trial.make_env([derive_seed(seed, "rollout env", row) for row in range(count)])
+        seeds = [derive_seed(seed, "rollout env", row) for row in range(count)]
+        self.env = trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds)
         self.policy: nn.Module
         self._play: Callable[[int, Filming], Iterator[Outcome]]
         if config.is_stock:
@@ -86,7 +90,10 @@ class Rollout:
     def play(self, video_dir: Path | None = None) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
         with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
-            yield from self._play(self._episodes, filming)
+            for outcome in self._play(self._episodes, filming):
+                if self._guard:
+                    self._guard.note_finished_episode()
+                yield outcome
 
 
 @contextmanager
@@ -95,8 +102,8 @@ def _weights_must_fit() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise InputError(
-            "the weights do not fit. The model's code, or the env's spaces, have changed since"
-            f" training. {error}"
+            "the weights do not fit. The model, the observation filter or the env's spaces differ"
+            f" from those in training. {error}"
         ) from None
 
 
@@ -116,6 +123,9 @@ def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outc
                 playing[row], begun = begun, begun + 1
             filming.add_frames({row: playing[row] for row in free.tolist()})
         free = player.move(np.array(sorted(playing))).ended
+        if lost := sorted(player.env._meter.lost.intersection(free.tolist())):
+            player.begin(np.array(lost))  # A renewed env plays its episode again.
+            free = np.setdiff1d(free, lost)
         filming.add_frames(playing)
         for row in free.tolist():
             number = playing.pop(row)

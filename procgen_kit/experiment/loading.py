@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.compat.translate import translate, without_synonyms
+from procgen_kit.compat.translate import is_from_2020, translate, without_synonyms
 from procgen_kit.errors import InputError, collecting_notices, located, suggest
 from procgen_kit.experiment import variants
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.options import as_mapping
 from procgen_kit.plugins import workspace
+from procgen_kit.seeding import derive_seed
 
 _SHAPE = "should be an experiment's name, with env, run, stop and config indented under it."
 
@@ -39,16 +40,20 @@ def resolve_document(
     for name, experiment in document.items():
         check_name(name)
         experiment = as_mapping(experiment, name)
+        as_written = experiment
         with located(name):
             for path, value in changes:
                 experiment = variants.with_value(without_synonyms(experiment, path), path, value)
-            unresolved += [(name, *variant) for variant in variants.expand(experiment, seeds)]
+            is_old = is_from_2020(as_written or experiment)
+            unresolved += [
+                (name, is_old, *variant) for variant in variants.expand(experiment, seeds)
+            ]
         variants.check_trial_count(len(unresolved))
 
     trials: list[Trial] = []
-    for name, label, values in unresolved:
+    for name, is_old, label, values in unresolved:
         with located(f"{name} ({label})" if label else name), collecting_notices() as translated:
-            trial = resolve_trial(name, translate(values))
+            trial = resolve_trial(name, translate(values, is_old))
         endless = (
             () if trial.stop else ("There is no `stop`, so this runs until it is interrupted.",)
         )
@@ -67,7 +72,7 @@ def _repeated(trial: Trial) -> list[Trial]:
     once = replace(trial, experiment=trial.experiment.model_copy(update={"num_samples": 1}))
     return [
         replace(once, label=f"{trial.label},sample={number}".lstrip(",")).with_config(
-            seed=None if seed is None else seed + number
+            seed=derive_seed(seed, "sample", number) if number and seed is not None else seed
         )
         for number in range(count)
     ]

@@ -41,7 +41,9 @@ def page() -> str:
         lines.append(f"## {title}\n")
         for name, plugin in sorted(registry.load_all(kind).items()):
             if kind == "algorithms":
-                lines += _table(f"### {name}", plugin.factory.config_class, LearningConfig.model_fields)
+                lines += _table(
+                    f"### {name}", plugin.factory.config_class, LearningConfig.model_fields
+                )
             else:
                 lines += _table(f"### {name}", plugin.options)
     return "\n".join(lines).rstrip()

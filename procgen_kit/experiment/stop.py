@@ -1,5 +1,6 @@
 """The `stop` section: the first result to reach its value ends the run."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,9 @@ def parse_stop(section: Any) -> dict[str, float]:
     for key, value in flattened(as_mapping(section, "stop"), "/").items():
         if key not in _KEYS and not key.startswith("custom_metrics/"):
             raise InputError(f"stop.{key}: unknown key.{suggest(key, _KEYS)}")
+        if isinstance(value, str):  # A number in quotes.
+            with contextlib.suppress(ValueError):
+                value = float(value)
         if value is None:
             continue
         if type(value) not in (int, float) or not abs(value) < 1e18:

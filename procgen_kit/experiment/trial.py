@@ -56,7 +56,7 @@ class Experiment(Options):
     upload_dir: str | None = None
     """A storage URI that gets a copy of the results, unless `--upload-dir` is given."""
     num_samples: PositiveInt = 1
-    """Run each trial this many times. A fixed seed is raised by one each time."""
+    """Run each trial this many times. Each repeat gets a seed of its own."""
     restore: str | None = None
     """A checkpoint from which a new run carries on, even with other settings."""
     disable_evaluation_worker: bool = False
@@ -130,7 +130,7 @@ class Trial:
         env = self.make_env(seeds)
         *_, game = layers(env)
         if isinstance(game, PythonEnvs):
-            game.guard = guard
+            game.guard, guard.parts = guard, len(seeds)
             return env
         return Renewing(env, renewed, guard)
 
@@ -174,6 +174,9 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     if isinstance(config, LearningConfig):
         config.model = resolve_model(config)
 
+    for key in experiment.stop:
+        if key.startswith("evaluation/") and not config.evaluation_interval:
+            raise InputError(f"stop.{key}: is never reached without config.evaluation_interval.")
     trial = _with_whole_batch(Trial(name, experiment, config))
     if config.evaluation_config:
         check_rollout_keys(config.evaluation_config, "config.evaluation_config")

@@ -118,6 +118,8 @@ def parse_yaml(text: str | bytes, notices: list[str] | None = None) -> Any:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         hint = " Indent with spaces, not tabs." if "\\t" in cause else ""
+        if "\xa0" in (getattr(error.problem_mark, "buffer", None) or ""):
+            hint += " It has no-break spaces, as text from a web page may. Use plain ones."
         raise InputError(f"{line}is not valid YAML: {cause}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"is not text ({error.reason}). Save it as UTF-8.") from None

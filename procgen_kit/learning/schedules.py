@@ -1,5 +1,6 @@
 """Values that follow the number of game steps."""
 
+import contextlib
 import itertools
 import math
 from typing import Annotated, Any, TypeAlias
@@ -13,6 +14,9 @@ def _is_amount(value: Any) -> bool:
 
 
 def _check(value: Any) -> Any:
+    if isinstance(value, str):  # A number in quotes.
+        with contextlib.suppress(ValueError):
+            value = float(value)
     if _is_amount(value):
         return value
     if not isinstance(value, list | tuple) or not value:

@@ -64,7 +64,7 @@ class DenseEnvRunner(EnvRunner):
             seed_process(derive_seed(seed, "runner", self.worker_index, timesteps))
         first = max(0, self.worker_index - 1) * count
         seeds = [derive_seed(seed, "env", first + row, timesteps) for row in range(count)]
-        guard = FaultGuard(trial.config.env_timeout_s, count)
+        guard = FaultGuard(trial.config.env_timeout_s)
         env = trial.make_guarded_env(seeds, guard)
         if self.policy is None:
             self.policy = trial.make_policy(env.observation_space, env.action_space).to(self.device)

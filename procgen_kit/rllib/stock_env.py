@@ -46,7 +46,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if self.table is None:  # Only now does RLlib tell the runner's seed.
             seeds = [derive_seed(seed or 0, "env", row) for row in range(self.num_envs)]
-            self._guard = FaultGuard(self._trial.config.env_timeout_s, self.num_envs)
+            self._guard = FaultGuard(self._trial.config.env_timeout_s)
             env = self._trial.make_guarded_env(seeds, self._guard)
             self.table = Table(env, self._trial.config, load_callbacks())
         self.table.begin(np.arange(self.num_envs))

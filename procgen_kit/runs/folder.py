@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.errors import InputError
@@ -40,8 +41,15 @@ class Destination:
         if upload and is_uri(root):
             raise InputError("the local dir and the upload dir are both storage URIs. Keep one.")
         if upload and not is_uri(upload):
-            return Path(upload).expanduser().absolute().as_uri()
-        return root if is_uri(root) else upload
+            upload = Path(upload).expanduser().absolute().as_uri()
+        uri = root if is_uri(root) else upload
+        if uri and uri.startswith("file://"):
+            there = Path(unquote(urlsplit(uri).path), trial.name)
+            if there.resolve() == self.folder(trial).resolve():
+                return (
+                    None  # The results are there already, and a copy onto itself would empty them.
+                )
+        return uri
 
 
 @dataclass

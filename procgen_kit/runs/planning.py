@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.checkpoints.checkpoint import Checkpoint
-from procgen_kit.checkpoints.search import Warn, find_checkpoint, numbered, sound_checkpoints
-from procgen_kit.compat.old_rollouts import todays_path
-from procgen_kit.errors import InputError, located
+from procgen_kit.checkpoints.search import Warn, numbered, sound_checkpoints
+from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.folder import RECORD, Destination, RunFolder
 from procgen_kit.runs.keeper import INTERRUPTED
+from procgen_kit.runs.restore import checkpoint_to_restore
 from procgen_kit.runs.storage import Storage
 from procgen_kit.seeding import fresh_seed
 from procgen_kit.tracking.provenance import this_launch
@@ -59,7 +59,7 @@ def plan_runs(
             _clear_the_way(folder.path, checkpoint)
         else:
             seed = fresh_seed() if wanted.config.seed is None else wanted.config.seed
-            source = _to_restore(wanted, warn)
+            source = checkpoint_to_restore(wanted, warn)
             folder = RunFolder.create(destination.folder(wanted), wanted, seed)
             folder.lock()
             if source:
@@ -69,24 +69,6 @@ def plan_runs(
         folder.describe(wanted, trial, launch)
         runs.append(Run(trial, folder.path, storage, checkpoint))
     return runs
-
-
-def _to_restore(trial: Trial, warn: Warn) -> Checkpoint | None:
-    if trial.experiment.restore is None:
-        return None
-    with located("restore"):
-        source = find_checkpoint(todays_path(Path(trial.experiment.restore).expanduser()), warn)
-        source.verify()
-        then, now = source.description.experiment, trial.to_dict()
-        for key, was, wanted in (
-            ("run", then["run"], now["run"]),
-            ("config.model", then["config"].get("model"), now["config"].get("model")),
-        ):
-            if was != wanted:
-                raise InputError(f"{source.folder} was trained with another {key}: {was}.")
-        if key_reached := reached(trial.stop, source.description.result):
-            raise InputError(f"{source.folder} has already reached stop.{key_reached}. Raise it.")
-    return source
 
 
 def _earlier_runs(
@@ -123,7 +105,8 @@ def _earlier_runs(
 
 def _runs_in(parent: Path) -> list[RunFolder]:
     runs = [RunFolder.open(record.parent) for record in parent.glob(f"*/{RECORD}")]
-    return sorted(runs, key=lambda run: -run.record["created"])
+    # A launch that was cut short before it saved anything must not hide the run before it.
+    return sorted(runs, key=lambda run: (not numbered(run.path), -run.record["created"]))
 
 
 def _differences(run: RunFolder, trial: Trial) -> list[str]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from procgen_kit.experiment.machine import Machine
 
@@ -25,6 +29,12 @@ def this_machine() -> Machine:
     if hasattr(os, "sched_getaffinity"):
         cpus = min(cpus, len(os.sched_getaffinity(0)))
     return Machine(max(1, int(cpus)), torch.cuda.device_count(), get_system_memory())
+
+
+def object_store_room() -> int:
+    """Ray refuses a store that exceeds the free memory, or the shared memory that backs it."""
+    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
+    return int(0.8 * min(psutil.virtual_memory().available, shared))
 
 
 @contextlib.contextmanager
