@@ -66,4 +66,4 @@ __all__ = [
     "take",
     "tree_map",
     "value_at",
-]  # fmt: skip
+]

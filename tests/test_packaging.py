@@ -26,7 +26,7 @@ def test_the_wheel_has_one_package_that_carries_the_workspace(wheel):
 
 
 def test_the_wheel_trains_and_rolls_out_in_an_empty_folder(wheel, tmp_path):
-    venv, empty = tmp_path / "venv", tmp_path / "empty"
+    venv, empty = tmp_path / "a path with spaces", tmp_path / "empty"
     empty.mkdir()
     run([sys.executable, "-m", "venv", "--without-pip", venv])
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]

@@ -36,6 +36,7 @@ def test_start_up_goes_through_the_names_that_we_replace():
     assert "self.start_monitor()" in head
     assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
     assert "utils.set_sigterm_handler(" in inspect.getsource(Node._register_shutdown_hooks)
+    assert "ray_constants.SETUP_WORKER_FILENAME" in inspect.getsource(Node.__init__)
     assert callable(utils.get_num_cpus)
 
 

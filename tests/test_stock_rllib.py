@@ -84,6 +84,14 @@ def trained(tmp_path_factory):
             min_sample_timesteps_per_iteration=150,
             num_steps_sampled_before_learning_starts=50,
         ),
+        timed=experiment(
+            "CartPole-v1",
+            "rllib/PPO",
+            {"time_total_s": 25},
+            **local,
+            minibatch_size=50,
+            num_epochs=10**6,
+        ),
         memory=experiment(
             "CartPole-v1",
             "rllib/PPO",
@@ -109,6 +117,12 @@ def test_trains_with_our_result_keys_and_rolls_out(trained, name):
     outcomes = list(rollout.play())
     assert [outcome.level_seed is None for outcome in outcomes] == [name == "memory"] * 2
     assert any("model.layers" in key for key in checkpoint.weights()) == (name != "memory")
+
+
+def test_the_time_limit_ends_a_long_iteration(trained):
+    (row,) = results(trained[0] / "timed")
+    assert (row["stop_reason"], row["time_total_s"] < 25) == ("time_total_s", True)
+    assert Checkpoint.open(newest_checkpoint(trained[0] / "timed")).snapshot().state["rllib"]
 
 
 def test_the_output_is_the_kits_own(trained):

@@ -14,6 +14,7 @@ from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.trees import leaves, to_tensors
 
 _BYTES_BESIDE_AN_OBSERVATION = 64
+_SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
@@ -22,14 +23,8 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
     tried: dict[str, tuple[int, list[str]]] = {}
     prepared = []
     for trial in trials:
-        parts = trial.config.model_dump(
-            include={"env_config", "model", "observation_filter", "preprocessor"}
-        )
-        parts = (
-            trial.config.model_dump(mode="json", exclude={"seed"})
-            if trial.config.is_stock
-            else parts
-        )
+        keys = None if trial.config.is_stock else _SHAPING_KEYS  # RLlib checks the rest only here.
+        parts = trial.config.model_dump(mode="json", include=keys, exclude={"seed"})
         kind = json.dumps([trial.experiment.run, trial.experiment.env, parts])
         with located(trial.name):
             if kind not in tried:
@@ -72,9 +67,7 @@ def _try_out(trial: Trial) -> int:
 
                 part = "config: RLlib refuses it"
                 local_runner(trial).stop()
-                notify(
-                    "RLlib's own algorithms stop only between iterations, so they can pass a limit."
-                )
+                notify("RLlib's own algorithms can pass timesteps_total by up to one iteration.")
             else:
                 policy = trial.make_policy(env.observation_space, env.action_space)
                 policy.act(observations, trial.config.explore)

@@ -1,6 +1,7 @@
 """One of RLlib's own algorithms as a kept run, with the kit's result keys and checkpoints."""
 
 import functools
+import threading
 from typing import Any
 
 import ray.cloudpickle
@@ -9,7 +10,9 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.filter import RunningStat
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError
 from procgen_kit.rllib.job import Job
@@ -45,7 +48,12 @@ class StockRun(KeptRun):
         self._episodes = EpisodeWindow(self.trial.config.metrics_num_episodes_for_smoothing)
 
     def step(self) -> dict[str, Any]:
-        result, before = super().step(), self.timesteps
+        before = self.timesteps
+        try:
+            with register_optimizer_step_pre_hook(_stop_if_due):
+                result = super().step()
+        except interruption.Interrupted:  # From there, or from an env in this process.
+            result = {}
         learners = result.get("learners", {})
         if self.env_runner_group:
             drained = self.env_runner_group.foreach_env_runner(_drain)
@@ -95,6 +103,11 @@ class StockRun(KeptRun):
         set_random_state(state["random"])
         if snapshot.buffers:
             self.local_replay_buffer.set_state(snapshot.buffers["replay"])
+
+
+def _stop_if_due(*_: object) -> None:
+    if threading.current_thread() is threading.main_thread():  # Not in APPO's learner thread.
+        interruption.check()
 
 
 def _drain(runner: Any) -> Any:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
+from procgen_kit import interruption
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import is_image
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -55,6 +56,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Any:
         assert self.table is not None
+        interruption.check()
         table, count = self.table, self.num_envs
         if isinstance(actions, list):
             space = self.single_action_space

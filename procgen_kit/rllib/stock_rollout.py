@@ -8,7 +8,6 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from torch import Tensor
 
-from procgen_kit import interruption
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
@@ -47,7 +46,6 @@ class StockPlayer:
 
     def play(self, count: int, filming: Filming) -> Iterator[Outcome]:
         for number in range(count):
-            interruption.check()
             self._env.on_frame = lambda number=number: filming.add_frames({0: number})  # type: ignore[misc]
             with torch.no_grad():
                 self.runner.sample(num_episodes=1, explore=self._explore)

@@ -61,7 +61,7 @@ def local_ray(
         "include_dashboard": False,
     }
     with contextlib.ExitStack() as stack:
-        script = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(scratch)]
+        script = [sys.executable, "-P", _script("janitor.py"), str(scratch)]
         janitor = stack.enter_context(
             subprocess.Popen(script, stdin=subprocess.PIPE, text=True, start_new_session=True)
         )
@@ -85,7 +85,7 @@ def local_ray(
 @contextlib.contextmanager
 def _contained(on_start: Callable[[int], object]) -> Iterator[None]:
     """What `ray.init` has no argument for."""
-    from ray._private import services
+    from ray._private import ray_constants, services
     from ray._private.node import Node
 
     start = services.ConsolePopen
@@ -103,6 +103,7 @@ def _contained(on_start: Callable[[int], object]) -> Iterator[None]:
         # A signal to our process group must not end Ray before the trials have saved. The kernel
         # still ends these processes when this one dies.
         mock.patch.object(services, "ConsolePopen", detached),
+        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", _script("start_worker.py")),
         keeping_our_signals(),
     ):
         yield
@@ -117,3 +118,7 @@ def keeping_our_signals() -> Iterator[None]:
     with mock.patch.object(utils, "set_sigterm_handler"):
         yield
     signal.signal(signal.SIGTERM, ours)
+
+
+def _script(name: str) -> str:
+    return str(Path(__file__).with_name(name))

@@ -24,7 +24,7 @@ from procgen_kit.tracking.progress import ProgressDisplay
 
 _SECONDS_TO_SAVE = 60
 """After a signal, how long trials get before they are ended without a last checkpoint."""
-_SECONDS_TO_BE_PLACED = 900
+_SECONDS_TO_BE_PLACED = 420
 """Long enough for a cluster to add a node."""
 _RESTARTS = 3
 """Of a trial whose own process dies."""
