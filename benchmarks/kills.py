@@ -34,7 +34,9 @@ def steps(folder: str) -> list[int]:
 
 def kill_and_resume(folder: str, moment: float, from_first_result: bool) -> tuple[int, int, int]:
     """Steps reported before the kill, steps lost, and processes that outlived the command."""
-    with subprocess.Popen(command(folder), cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command(folder), cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         while from_first_result and not steps(folder) and process.poll() is None:
             time.sleep(0.02)
         time.sleep(moment)

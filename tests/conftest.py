@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from helpers import ROOT
 
@@ -6,6 +8,7 @@ from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runtime.settings import apply_ray_settings
 
 apply_ray_settings()
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # The test processes share the cores.
 use_workspace(ROOT)
 
 
