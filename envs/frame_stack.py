@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from envs.procgen_env_wrapper import ProcgenOptions, make_procgen
-from procgen_kit.api import Rows, Step, Tree, VectorEnv, VectorWrapper, register_vector_env
+from procgen_kit.api import (
+    FrameStackSpace,
+    Rows,
+    Step,
+    Tree,
+    VectorEnv,
+    VectorWrapper,
+    register_vector_env,
+)
 
 
 class FrameStack(VectorWrapper):
@@ -18,9 +25,7 @@ class FrameStack(VectorWrapper):
         super().__init__(env)
         height, width, self.channels = env.observation_space.shape or ()
         self.count = count
-        self.observation_space = spaces.Box(
-            0, 255, (height, width, self.channels * count), np.uint8
-        )
+        self.observation_space = FrameStackSpace((height, width, self.channels * count), count)
         self.stacks = np.zeros((env.num_envs, *self.observation_space.shape), np.uint8)
 
     def reset(self, rows: Rows) -> NDArray[np.uint8]:

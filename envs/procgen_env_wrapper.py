@@ -8,6 +8,7 @@ from gymnasium import spaces
 from pydantic import NonNegativeInt, model_validator
 
 from envs.procgen_games import GAMES, Mode
+from envs.procgen_published import openai_ppo
 from envs.sequential_levels import LEVELS, SequentialLevels
 from procgen_kit.api import EnvPoolEnvs, OldGymGame, Options, VectorEnv, register_vector_env
 
@@ -66,6 +67,16 @@ class ProcgenOptions(Options):
             return {"start_level": end, "num_levels": LEVELS - end}
         return {"start_level": 0, "num_levels": self.start_level}
 
+    def score_range(self) -> tuple[float, float] | None:
+        game = GAMES[self.env_name]
+        return {"easy": game.easy, "hard": game.hard}.get(self.distribution_mode)
+
+    def published(self) -> dict[str, dict[int, float]]:
+        """Labelled returns by game steps, which reports show beside runs with these options."""
+        return (
+            openai_ppo(self.env_name, self.num_levels) if self.distribution_mode == "easy" else {}
+        )
+
 
 @register_vector_env("procgen_env_wrapper", ProcgenOptions)
 def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
@@ -82,7 +93,7 @@ def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
         seeds,
         known_spaces=(spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15)),
     )
-    env.score_range = {"easy": GAMES[game].easy, "hard": GAMES[game].hard}.get(mode)
+    env.score_range = options.score_range()
     env.frames_per_second = 15
     return env
 

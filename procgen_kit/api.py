@@ -3,7 +3,7 @@
 from procgen_kit.compat.old_gym import OldGymGame
 from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.environments.pools import EnvPoolEnvs
-from procgen_kit.environments.spaces import is_image, space_tree
+from procgen_kit.environments.spaces import FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.actor_critic import ActorCritic
@@ -21,6 +21,7 @@ from procgen_kit.plugins.decorators import (
     register_model,
     register_vector_env,
 )
+from procgen_kit.plugins.extras import import_extra
 from procgen_kit.plugins.keras_models import import_keras
 from procgen_kit.sampling.callbacks import Callbacks, Episode
 from procgen_kit.trees import Tree, leaves, take, tree_map
@@ -32,6 +33,7 @@ __all__ = [
     "Callbacks",
     "EnvPoolEnvs",
     "Episode",
+    "FrameStackSpace",
     "InputError",
     "LearningAlgorithm",
     "LearningConfig",
@@ -53,6 +55,7 @@ __all__ = [
     "flatten_time",
     "frames_to_float",
     "generalized_advantages",
+    "import_extra",
     "import_keras",
     "is_image",
     "leaves",

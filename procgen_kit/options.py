@@ -1,5 +1,6 @@
 """Typed options, and validation messages that name the key, the cause and the fix."""
 
+import contextlib
 import typing
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
@@ -111,3 +112,10 @@ def _explain(detail: ErrorDetails, owner: type[Options]) -> str:
         choices = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         hint = suggest(str(given), choices, list_up_to=0)
     return f"{cause}, but is {given!r:.60}.{hint}"
+
+
+def unquoted(value: Any) -> Any:
+    """A number in quotes as that number, and anything else as it is."""
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value

@@ -9,6 +9,8 @@ from procgen_kit.runtime.settings import apply_ray_settings
 
 apply_ray_settings()
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # The test processes share the cores.
+os.environ["PROCGEN_KIT_NO_MLFLOW"] = "1"  # It adds seconds to a launch. Its own tests turn it on.
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 use_workspace(ROOT)
 
 

@@ -12,6 +12,7 @@ import yaml
 from gymnasium import spaces
 
 from procgen_kit.api import Callbacks, Simulator, Step
+from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.experiment.loading import resolve_document
 from procgen_kit.sampling.player import Player
 from procgen_kit.sampling.sampler import Sampler
@@ -76,6 +77,13 @@ def results(folder):
 
 def newest_checkpoint(folder):
     return max(Path(folder).rglob("checkpoint_[0-9]*"), key=lambda path: path.name)
+
+
+def save(loop, folder):
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    snapshot, result = Snapshot(loop.policy.state_dict(), {}), {"timesteps_total": loop.timesteps}
+    write_checkpoint(folder, "test", loop.trial.to_dict(), result, snapshot)
+    return Checkpoint.open(folder)
 
 
 class Loop:

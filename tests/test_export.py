@@ -15,9 +15,9 @@ from helpers import (
     newest_checkpoint,
     results,
     run,
+    save,
     write_experiments,
 )
-from test_rollout import save
 
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.cli.export import export

@@ -29,7 +29,7 @@ def test_the_guard_refuses_and_records(guard):
 def test_training_and_rollout_stay_on_loopback(guard, tmp_path):
     environment, attempts = guard
     (home := tmp_path / "home").mkdir()
-    environment |= {"HOME": home, "RAY_ADDRESS": "127.0.0.2:6379"}
+    environment |= {"PROCGEN_KIT_NO_MLFLOW": 0, "HOME": home, "RAY_ADDRESS": "127.0.0.2:6379"}
     config = SMALL_PPO | {
         "num_env_runners": 1,
         "num_learners": 2,

@@ -4,9 +4,8 @@ import shutil
 import imageio_ffmpeg
 import pytest
 import torch
-from helpers import SMALL_PPO, Counting, Loop, kit, make_trial
+from helpers import SMALL_PPO, Counting, Loop, kit, make_trial, save
 
-from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.periodic import evaluate
@@ -14,13 +13,6 @@ from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.sampling.player import Outcome
 from procgen_kit.tracking.episodes import EpisodeWindow
-
-
-def save(loop, folder):
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    snapshot = Snapshot(loop.policy.state_dict(), {})
-    write_checkpoint(folder, "test", loop.trial.to_dict(), {}, snapshot)
-    return Checkpoint.open(folder)
 
 
 @pytest.fixture

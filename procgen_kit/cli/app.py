@@ -36,6 +36,7 @@ def train(
     local_dir: flags.LocalDir = None,
     upload_dir: flags.UploadDir = None,
     resume: flags.Resume = False,
+    no_mlflow: flags.NoMlflow = False,
     verbose: flags.Verbose = 0,
     ray_address: flags.RayAddress = None,
     ray_num_cpus: flags.RayCpus = None,
@@ -81,7 +82,7 @@ def train(
     ray = RayOptions(
         ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes
     )
-    destination = Destination(local_dir, upload_dir, resume)
+    destination = Destination(local_dir, upload_dir, resume, not no_mlflow)
     raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose))
 
 
@@ -125,6 +126,76 @@ def rollout(
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
     rollout(checkpoint, episodes, seed, config, json_file, video_dir, old)
+
+
+@app.command()
+def grade(
+    file: flags.OptionalFile = None,
+    tag: flags.Tag = None,
+    games: flags.Games = None,
+    track: flags.TrackOption = flags.Track.sample_efficiency,
+    steps: flags.Budget = None,
+    time_limit: flags.TimeLimit = None,
+    episodes: flags.GradedEpisodes = 1000,
+    seeds: flags.Seeds = None,
+    local_dir: flags.LocalDir = None,
+    json_file: flags.JsonFile = None,
+    no_mlflow: flags.NoMlflow = False,
+    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,  # Always so.
+) -> None:
+    """Train and score an experiment on each game, under the competition's rules.
+
+    The same command continues an interrupted grade. --tag runs that commit's code with no sandbox.
+    """
+    from procgen_kit.cli.grade import grade
+    from procgen_kit.grading.rules import Rules
+    from procgen_kit.runs.folder import Destination
+
+    rules = Rules.from_flags(games or [], track.value, steps, time_limit, episodes, seeds or [])
+    raise typer.Exit(
+        grade(file, tag, rules, Destination(local_dir, mlflow=not no_mlflow), json_file)
+    )
+
+
+@app.command()
+def host(
+    repository: flags.BareRepository,
+    games: flags.Games = None,
+    track: flags.TrackOption = flags.Track.sample_efficiency,
+    steps: flags.Budget = None,
+    time_limit: flags.TimeLimit = None,
+    episodes: flags.GradedEpisodes = 1000,
+    seeds: flags.Seeds = None,
+) -> None:
+    """Install a git hook that grades each submission-* tag pushed, with no sandbox."""
+    from procgen_kit.cli.competition import host
+    from procgen_kit.grading.rules import Rules
+
+    rules = Rules.from_flags(games or [], track.value, steps, time_limit, episodes, seeds or [])
+    host(repository, rules.flags())
+
+
+@app.command()
+def leaderboard(
+    repository: flags.BareRepository,
+    grade: Annotated[bool, typer.Option("--grade", help="First grade what is waiting.")] = False,
+) -> None:
+    """Show the standings of a hosted competition."""
+    from procgen_kit.cli.competition import leaderboard
+
+    leaderboard(repository, grade)
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders above runs.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="PNG and CSV files go beside it.")],
+    no_clips: Annotated[bool, typer.Option("--no-clips", help="Film no play.")] = False,
+) -> None:
+    """Compare runs on one self-contained page."""
+    from procgen_kit.cli.report import report
+
+    report(folders, out, not no_clips)
 
 
 @app.command()

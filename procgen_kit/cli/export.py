@@ -4,7 +4,7 @@ from pathlib import Path
 
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.cli import output
-from procgen_kit.cli.rollout import make_writable
+from procgen_kit.cli.destinations import make_writable
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.export.policies import export_onnx, export_saved_model

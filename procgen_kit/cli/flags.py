@@ -1,5 +1,6 @@
 """The flags of the commands."""
 
+import enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +25,10 @@ LocalDir = Annotated[str | None, _text("DIR", "Where results go.  [default: ~/ra
 UploadDir = Annotated[str | None, _text("URI", "Keep a copy of the results, as at s3://bucket/x.")]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Continue from the newest sound checkpoint.")
+]
+NoMlflow = Annotated[
+    bool,
+    typer.Option("--no-mlflow", envvar="PROCGEN_KIT_NO_MLFLOW", help="Do not track in MLflow."),
 ]
 Verbose = Annotated[int, typer.Option("-v", count=True, help="A line per result. -vv: all of it.")]
 
@@ -61,3 +66,17 @@ UseShelve = Annotated[bool, typer.Option("--use-shelve", help="With --out: write
 TrackProgress = Annotated[
     bool, typer.Option("--track-progress", help="With --out: count episodes in a file beside it.")
 ]
+
+
+class Track(enum.StrEnum):
+    sample_efficiency = "sample-efficiency"
+    generalization = "generalization"
+
+
+Tag = Annotated[str | None, _text("submission-NAME", "Instead of -f: this tag, by its run.sh.")]
+Games = Annotated[list[str] | None, _text("NAME", "Repeat it for several.  [default: all 16]")]
+TrackOption = Annotated[Track, typer.Option(help="Train on all levels, or on 200.")]
+Budget = Annotated[float | None, _text("N", "Game steps for each game.  [default: 8e6]")]
+TimeLimit = Annotated[float | None, _text("S", "Seconds for each game.  [default: 7200]")]
+GradedEpisodes = Annotated[int, typer.Option(min=1, help="Episodes that score each game.")]
+BareRepository = Annotated[Path, typer.Argument(help="A bare git repository.")]

@@ -3,7 +3,6 @@
 import atexit
 import json
 import math
-import os
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.cli import output
+from procgen_kit.cli.destinations import check_file, make_writable
 from procgen_kit.compat.old_rollouts import TransitionRecorder, todays_path
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.evaluation.rollout import Rollout, summarize
@@ -63,7 +63,7 @@ class OldFlags:
 
     def recorder(self) -> TransitionRecorder | None:
         if self.out:
-            _check_file(self.out, "--out")
+            check_file(self.out, "--out")
             return TransitionRecorder(
                 self.out, self.save_info, self.use_shelve, self.track_progress
             )
@@ -91,7 +91,7 @@ def rollout(
         output.notice("--steps has no effect beside --episodes.")
     step_limit = math.inf if episodes or not old.steps else old.steps
     if json_file:
-        _check_file(json_file, "--json")
+        check_file(json_file, "--json")
     if video_dir:
         make_writable(video_dir, "--video-dir")
 
@@ -129,20 +129,3 @@ def rollout(
 def _figure(summary: dict[str, Any], key: str, decimals: int) -> str:
     error = summary[f"{key}_standard_error"]
     return f"{summary[key]:.{decimals}f}" + ("" if error is None else f" ± {error:.{decimals}f}")
-
-
-def _check_file(file: Path, flag: str) -> None:
-    if file.is_dir():
-        raise InputError(f"{flag}: {file} is a folder. Name a file.")
-    if not file.exists():
-        make_writable(file.parent, flag)
-
-
-def make_writable(folder: Path, flag: str) -> None:
-    """Before any episode is played, so that none is wasted."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{flag}: cannot make the folder {folder}: {error.strerror}.") from None
-    if not os.access(folder, os.W_OK):
-        raise InputError(f"{flag}: cannot write to {folder}.")

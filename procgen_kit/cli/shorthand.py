@@ -7,6 +7,7 @@ from pathlib import Path
 
 from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.loading import check_name, load_trials, resolve_document
+from procgen_kit.experiment.ranges import KINDS
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.options import as_mapping
@@ -43,6 +44,6 @@ def trials_from_flags(
 
 
 def _assignments(path: str, value: object) -> list[str]:
-    if isinstance(value, dict) and "grid_search" not in value:
+    if isinstance(value, dict) and not value.keys() & {"grid_search", *KINDS}:
         return [each for key, part in value.items() for each in _assignments(f"{path}.{key}", part)]
     return [f"{path}={json.dumps(value)}"]

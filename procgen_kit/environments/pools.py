@@ -15,9 +15,26 @@ from numpy.typing import NDArray
 
 from procgen_kit import cpu
 from procgen_kit.environments.spaces import is_image
-from procgen_kit.environments.vector_env import Rows, Simulator, Step
+from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
 from procgen_kit.errors import RunError
 from procgen_kit.trees import Tree
+
+
+class Watcher:
+    """Told of all that any pool in this process does. This one takes no interest."""
+
+    def on_made(self, task: str, settings: Mapping[str, Any]) -> None: ...
+
+    def on_reset(self, pool: object, rows: Rows) -> None: ...
+
+    def on_step(self, pool: object, rows: Rows, step: Step) -> None: ...
+
+    def on_close(self, pool: object) -> None: ...
+
+
+watcher = Watcher()
+all_steps = StepCount()
+"""Of every pool in this process, even one that a wrapper keeps to itself."""
 
 
 @functools.cache
@@ -69,6 +86,7 @@ class EnvPoolEnvs(Simulator):
         seeds: Sequence[int],
         known_spaces: tuple[Space[Any], Space[Any]] | None = None,
     ) -> None:
+        watcher.on_made(task, settings)
         self._task, self._settings, self._seeds = task, dict(settings), list(seeds)
         if known_spaces:
             load_qt()
@@ -98,21 +116,26 @@ class EnvPoolEnvs(Simulator):
 
     def reset(self, rows: Rows) -> Tree:
         observations, info = self._pool.reset(rows.astype(np.int32))
+        watcher.on_reset(self, rows)
         if "level_seed" in info:
             self._meter.note_levels(rows, info["level_seed"])
         return self._arrange(observations)
 
     def simulate(self, actions: Tree, rows: Rows) -> Step:
+        all_steps.add(len(rows))
         # A pool would spend the step after an episode's end on a reset. Callers reset first.
         observations, rewards, terminated, truncated, info = self._pool.step(actions, rows)
         del info["players"]
-        return Step(self._arrange(observations), rewards, terminated, truncated, info)
+        step = Step(self._arrange(observations), rewards, terminated, truncated, info)
+        watcher.on_step(self, rows, step)
+        return step
 
     def render(self, row: int) -> NDArray[np.uint8]:
         self._pool._render_mode = "rgb_array"
         return np.asarray(self._pool.render([row])[0])
 
     def close(self) -> None:
+        watcher.on_close(self)
         if pool := self.__dict__.pop("_pool", None):
             pool.close()
 

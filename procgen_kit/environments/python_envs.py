@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,19 @@ class Seat:
 
 
 current_seat: ContextVar[Seat | None] = ContextVar("current_seat", default=None)
+
+
+_use_subprocesses: ContextVar[bool] = ContextVar("use_subprocesses", default=False)
+
+
+@contextlib.contextmanager
+def in_subprocesses(wanted: bool) -> Iterator[None]:
+    """Decides where the Python envs that are made within the block will run."""
+    token = _use_subprocesses.set(wanted)
+    try:
+        yield
+    finally:
+        _use_subprocesses.reset(token)
 
 
 class PythonEnvs(Simulator):

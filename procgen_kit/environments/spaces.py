@@ -9,6 +9,17 @@ from procgen_kit.errors import InputError
 from procgen_kit.trees import Tree, tree_map
 
 
+class FrameStackSpace(spaces.Box):
+    """Images whose channels are the latest `frames` frames, oldest first.
+
+    An episode's first observation repeats its first frame. Replay then stores each frame once.
+    """
+
+    def __init__(self, shape: tuple[int, ...], frames: int) -> None:
+        super().__init__(0, 255, shape, np.uint8)
+        self.frames = frames
+
+
 def space_tree(space: Space[Any]) -> Tree:
     """The simple spaces inside `space`, in the same tree as its values."""
     if isinstance(space, spaces.Dict):

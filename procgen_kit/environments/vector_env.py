@@ -34,12 +34,22 @@ class BudgetSpent(BaseException):
     """A step would pass the run's limit. Not an Exception, so that wrappers let it by."""
 
 
-class Meter:
+class StepCount:
+    def __init__(self) -> None:
+        self.total = 0
+        self.limit = math.inf
+
+    def add(self, steps: int) -> None:
+        if self.total + steps > self.limit:
+            raise BudgetSpent
+        self.total += steps
+
+
+class Meter(StepCount):
     """Counts game steps and game reward beneath every wrapper, and enforces the step limit."""
 
     def __init__(self, num_envs: int) -> None:
-        self.total = 0
-        self.limit = math.inf
+        super().__init__()
         self.returns = np.zeros(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
         self.level_seeds: NDArray[np.int64] | None = None
@@ -47,9 +57,7 @@ class Meter:
         """Envs whose episode has gone down with a fault."""
 
     def charge(self, rows: Rows) -> None:
-        if self.total + len(rows) > self.limit:
-            raise BudgetSpent
-        self.total += len(rows)
+        self.add(len(rows))
         self.lengths[rows] += 1
 
     def note_levels(self, rows: Rows, seeds: Any) -> None:

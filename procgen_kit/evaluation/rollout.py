@@ -1,6 +1,7 @@
 """Playing whole episodes with a saved policy."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.compat.translate import translate_rollout_config
 from procgen_kit.environments.faults import FaultGuard
+from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
@@ -37,6 +39,7 @@ class Rollout:
         device: torch.device,
         callbacks: Callbacks | None = None,
         guard: FaultGuard | None = None,
+        wrap: Callable[[VectorEnv], VectorEnv] = lambda env: env,
     ) -> None:
         self._guard = guard
         self.trial, self._episodes, self._seed = trial, episodes, seed
@@ -44,7 +47,7 @@ class Rollout:
         # A stream of its own: rollout with the training seed must not replay the training levels.
         count = 1 if config.is_stock else min(episodes, _MOST_ENVS)
         seeds = [derive_seed(seed, "rollout env", row) for row in range(count)]
-        self.env = trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds)
+        self.env = wrap(trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds))
         self.policy: nn.Module
         self._play: Callable[[int, Filming], Iterator[Outcome]]
         if config.is_stock:
@@ -83,17 +86,21 @@ class Rollout:
         check_rollout_keys(changes, "--config")
         with located("--config"):
             trial = trained.for_rollout(changes)
-        weights, device = checkpoint.weights(), "cuda" if torch.cuda.is_available() else "cpu"
+        weights = checkpoint.weights()
         with located(checkpoint.folder):
-            return cls(trial, weights, episodes, seed, torch.device(device), callbacks)
+            return cls(trial, weights, episodes, seed, best_device(), callbacks)
 
-    def play(self, video_dir: Path | None = None) -> Iterator[Outcome]:
+    def play(self, video_dir: Path | None = None, endless: bool = False) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
         with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
-            for outcome in self._play(self._episodes, filming):
+            for outcome in self._play(sys.maxsize if endless else self._episodes, filming):
                 if self._guard:
                     self._guard.note_finished_episode()
                 yield outcome
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from procgen_kit.compat.translate import is_from_2020, translate, without_synonyms
 from procgen_kit.errors import InputError, collecting_notices, located, suggest
 from procgen_kit.experiment import variants
+from procgen_kit.experiment.sweeps import check_sweep
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.options import as_mapping
@@ -62,6 +63,9 @@ def resolve_document(
         )
         variants.check_trial_count(len(trials) + trial.experiment.num_samples)
         trials += _repeated(trial)
+    for name in document:
+        with located(name):
+            check_sweep([trial for trial in trials if trial.name == name])
     return trials
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 
 from procgen_kit.experiment.model_section import ModelSection
+from procgen_kit.experiment.scheduler import Asha, Population, Scheduler
 from procgen_kit.experiment.trial import Experiment
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.options import Options
@@ -29,6 +30,9 @@ def _table(title: str, options: type[Options], without: Collection[str] = ()) ->
 
 def page() -> str:
     lines = [_INTRODUCTION, *_table("## Under the experiment's name", Experiment)]
+    lines += _table("## `scheduler`", Scheduler)
+    lines += _table("### asha", Asha, Scheduler.model_fields)
+    lines += _table("### pbt", Population, Scheduler.model_fields)
     lines += _table("## `config` of any algorithm", SamplingConfig)
     lines += _table("## `config` of one that learns", LearningConfig, SamplingConfig.model_fields)
     lines += _table("## `config.model`", ModelSection)

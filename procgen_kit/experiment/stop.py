@@ -1,13 +1,12 @@
 """The `stop` section: the first result to reach its value ends the run."""
 
-import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from procgen_kit.errors import InputError, suggest
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.options import as_mapping
+from procgen_kit.options import as_mapping, unquoted
 
 _COUNTS = ("timesteps_total", "training_iteration", "episodes_total")
 _MEANS = ("episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean")
@@ -15,14 +14,16 @@ _KEYS: tuple[str, ...] = (*_COUNTS, "time_total_s", *_MEANS)
 _KEYS += tuple(f"evaluation/{key}" for key in _MEANS)
 
 
+def check_result_key(key: str, place: str) -> None:
+    if key not in _KEYS and not key.startswith("custom_metrics/"):
+        raise InputError(f"{place}: unknown key.{suggest(key, _KEYS)}")
+
+
 def parse_stop(section: Any) -> dict[str, float]:
     stop: dict[str, float] = {}
-    for key, value in flattened(as_mapping(section, "stop"), "/").items():
-        if key not in _KEYS and not key.startswith("custom_metrics/"):
-            raise InputError(f"stop.{key}: unknown key.{suggest(key, _KEYS)}")
-        if isinstance(value, str):  # A number in quotes.
-            with contextlib.suppress(ValueError):
-                value = float(value)
+    for key, written in flattened(as_mapping(section, "stop"), "/").items():
+        check_result_key(key, f"stop.{key}")
+        value = unquoted(written)
         if value is None:
             continue
         if type(value) not in (int, float) or not abs(value) < 1e18:

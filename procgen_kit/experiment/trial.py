@@ -12,10 +12,11 @@ from torch import nn
 from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.lookup import find_env
-from procgen_kit.environments.python_envs import PythonEnvs
+from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
+from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
 from procgen_kit.experiment.stop import parse_stop
 from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.algorithm import Algorithm
@@ -56,7 +57,11 @@ class Experiment(Options):
     upload_dir: str | None = None
     """A storage URI that gets a copy of the results, unless `--upload-dir` is given."""
     num_samples: PositiveInt = 1
-    """Run each trial this many times. Each repeat gets a seed of its own."""
+    """Draw the ranges this many times. Without a range, repeat each trial with new seeds."""
+    search_seed: NonNegativeInt = 0
+    """Decides what is drawn from the ranges."""
+    scheduler: Any = None
+    """Stops weak trials early (`asha`), or replaces them with strong ones (`pbt`)."""
     restore: str | None = None
     """A checkpoint from which a new run carries on, even with other settings."""
     disable_evaluation_worker: bool = False
@@ -84,6 +89,16 @@ class Trial:
         return find_algorithm(self.experiment.run)
 
     @property
+    def scheduler(self) -> Scheduler | None:
+        return parse_scheduler(self.experiment.scheduler)
+
+    @property
+    def mutable_values(self) -> dict[str, Any]:
+        """The keys of `config` that population-based training changes, as they are now."""
+        keys = (self.experiment.scheduler or {}).get("hyperparam_mutations")
+        return {key: self.to_dict()["config"][key] for key in keys} if keys else {}
+
+    @property
     def reads_ray_data(self) -> bool:
         """RLlib's offline algorithms do, with tasks that need CPUs beside the trial's."""
         return self.config.is_stock and getattr(self.config, "input_", None) not in (
@@ -99,6 +114,12 @@ class Trial:
         config = self.config.model_copy(update=changes)
         return replace(self, config=config, notices=(*self.notices, *notices))
 
+    def with_values(self, values: Mapping[str, Any]) -> "Trial":
+        """With these keys of `config` as a file spells them, validated."""
+        written = self.to_dict()
+        changed = resolve_trial(self.name, written | {"config": written["config"] | dict(values)})
+        return replace(self, config=changed.config)
+
     def for_rollout(self, changes: Mapping[str, Any]) -> "Trial":
         """With `evaluation_config`, and then `changes`, applied."""
         config = merged(self.to_dict()["config"], self.config.evaluation_config)
@@ -107,7 +128,7 @@ class Trial:
 
     def make_env(self, seeds: list[int]) -> VectorEnv:
         plugin = find_env(self.experiment.env)
-        with located("env"):
+        with located("env"), in_subprocesses(self.config.env_subprocesses):
             env = plugin.factory(plugin.options.model_validate(self.config.env_config), seeds)
             if not isinstance(env, VectorEnv) or env.num_envs != len(seeds):
                 raise InputError(
@@ -152,6 +173,8 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     """Validate every key and fill in the defaults. Builds no env and no network."""
     experiment = parse_options(Experiment, values, "")
     experiment.stop = parse_stop(experiment.stop)
+    if scheduler := parse_scheduler(experiment.scheduler):
+        experiment.scheduler = scheduler.model_dump()
     with located("run"):
         config_class = find_algorithm(experiment.run).config_class
     with located("env"):

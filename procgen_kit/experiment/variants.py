@@ -1,13 +1,16 @@
-"""From one experiment to its trials: overrides, `grid_search` and seeds."""
+"""From one experiment to its trials: overrides, `grid_search`, ranges and seeds."""
 
 import itertools
 import json
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from procgen_kit.errors import InputError, located
+from procgen_kit.experiment.ranges import Range
 from procgen_kit.experiment.yaml_text import MAX_DEPTH, parse_yaml
+from procgen_kit.options import unquoted
 
 MAX_TRIALS = 1000
 Path = tuple[str | int, ...]
@@ -61,7 +64,8 @@ def expand(experiment: dict[str, Any], seeds: Sequence[int]) -> list[tuple[str, 
         raise InputError("-s: a seed is given twice, which would train the same agent twice.")
     if seeds:
         experiment = with_value(experiment, ("config", "seed"), {"grid_search": list(seeds)})
-    trials = list(itertools.islice(_combinations(experiment), MAX_TRIALS + 1))
+    drawn = (each for grid in _combinations(experiment) for each in _draws(*grid))
+    trials = list(itertools.islice(drawn, MAX_TRIALS + 1))
     check_trial_count(len(trials))
     return [(",".join(label), trial) for label, trial in trials]
 
@@ -81,10 +85,58 @@ def _combinations(tree: Any) -> Iterator[tuple[list[str], Any]]:
         trial, label = tree, []
         for (path, _), value in zip(grids, choice, strict=True):
             trial = with_value(trial, path, value)
-            name = next((key for key in reversed(path) if isinstance(key, str)), "variant")
-            label.append(f"{name}={value if isinstance(value, str) else json.dumps(value)}")
+            label.append(_labelled(path, value))
         for inner_label, inner in _combinations(trial):  # A chosen value may hold a grid itself.
             yield label + inner_label, inner
+
+
+def _labelled(path: Path, value: Any) -> str:
+    name = next((key for key in reversed(path) if isinstance(key, str)), "variant")
+    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _draws(label: list[str], trial: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each point of the grid and each seed gets the same draws, so that they can be compared."""
+    if not isinstance(trial, dict):
+        raise InputError(f"should hold indented 'key: value' lines, not {trial!r:.60}.")
+    trial = _with_first_values(trial)
+    count = unquoted(trial.get("num_samples", 1))
+    if not any(_ranges(trial.get("config"), ("config",))) or not _is_count(count):
+        yield label, trial  # Validation explains what is wrong with the count.
+        return
+    for number in range(int(count)):
+        drawn, parts = trial | {"num_samples": 1}, []
+        while found := next(_ranges(drawn["config"], ("config",)), None):
+            path, values = found
+            value = values.draw(random.Random(f"{trial.get('search_seed', 0)} {number} {path}"))
+            drawn = with_value(drawn, path, value)
+            parts.append(_labelled(path, value))
+        yield [*label, *parts, f"sample={number}"], drawn
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) in (int, float) and 1 <= value < math.inf and value == int(value)
+
+
+def _with_first_values(trial: dict[str, Any]) -> dict[str, Any]:
+    """A population draws the first value of each mutable key that `config` does not give."""
+    scheduler, config = trial.get("scheduler"), trial.get("config") or {}
+    mutations = scheduler.get("hyperparam_mutations") if isinstance(scheduler, dict) else None
+    if not isinstance(mutations, dict) or not isinstance(config, dict):
+        return trial
+    ranges = {k: {"choice": v} if isinstance(v, list) else v for k, v in mutations.items()}
+    return trial | {"config": config | {k: v for k, v in ranges.items() if k not in config}}
+
+
+def _ranges(tree: Any, path: Path) -> Iterator[tuple[Path, Range]]:
+    with located(".".join(map(str, path))):
+        is_section = path[-1] in ("config", "env_config", "custom_model_config")
+        values = None if is_section else Range.of(tree)
+    if values:
+        yield path, values
+    elif isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _ranges(value, (*path, key))
 
 
 def _grids(tree: Any, path: Path) -> Iterator[tuple[Path, list[Any]]]:

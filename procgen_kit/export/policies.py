@@ -18,7 +18,8 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.learning.actor_critic import ActorCritic
-from procgen_kit.plugins.keras_models import KerasEncoder, import_extra, import_keras
+from procgen_kit.plugins.extras import import_extra
+from procgen_kit.plugins.keras_models import KerasEncoder, import_keras
 from procgen_kit.trees import leaves, to_tensors, tree_map
 
 

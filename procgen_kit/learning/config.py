@@ -25,6 +25,8 @@ class SamplingConfig(Options):
     """Processes that sample. With 0 the trial's own process does."""
     num_envs_per_env_runner: PositiveInt = 1
     """Envs that each runner steps as one vector."""
+    env_subprocesses: bool = False
+    """Give each Python env a process of its own, with observations in shared memory."""
     train_batch_size: PositiveInt = 4000
     """Steps sampled per iteration, rounded up so that each env plays whole fragments."""
     rollout_fragment_length: PositiveInt | Literal["auto"] = "auto"

@@ -1,6 +1,5 @@
 """Values that follow the number of game steps."""
 
-import contextlib
 import itertools
 import math
 from typing import Annotated, Any, TypeAlias
@@ -8,15 +7,15 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from pydantic import BeforeValidator
 
+from procgen_kit.options import unquoted
+
 
 def _is_amount(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 
 
 def _check(value: Any) -> Any:
-    if isinstance(value, str):  # A number in quotes.
-        with contextlib.suppress(ValueError):
-            value = float(value)
+    value = unquoted(value)
     if _is_amount(value):
         return value
     if not isinstance(value, list | tuple) or not value:

@@ -1,25 +1,12 @@
 """Keras 3 models as torch modules."""
 
-import importlib
 import os
-import sys
 from typing import Any
 
 from torch import Tensor, nn
 
-from procgen_kit.errors import InputError
+from procgen_kit.plugins.extras import import_extra
 from procgen_kit.trees import Tree, leaves
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        packages = {"tensorflow": "'keras>=3.10' tensorflow", "onnx": "onnx onnxruntime"}[extra]
-        raise InputError(
-            f"this needs the '{extra}' extra ({error}). Install it with:\n"
-            f"  {sys.executable} -m pip install {packages}"
-        ) from None
 
 
 def import_keras() -> Any:

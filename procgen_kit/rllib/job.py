@@ -20,6 +20,8 @@ class Job:
     threads: int = 1
     launch: str = ""
     """Names this command's interruption flag."""
+    inherits_at: int | None = None
+    """A trial that resumes at this iteration takes the state that another has left it."""
 
     def trial(self) -> Trial:
         """Also makes the workspace importable in this process."""

@@ -1,6 +1,5 @@
 """What every trial does around its iterations: resume, evaluate, report, checkpoint and stop."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,16 @@ from ray.tune import PlacementGroupFactory
 from torch import Tensor
 
 from procgen_kit import cpu, interruption
-from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot
 from procgen_kit.checkpoints.search import sound_checkpoints
 from procgen_kit.errors import report
 from procgen_kit.evaluation.periodic import evaluate
+from procgen_kit.experiment.stop import reached
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.meeting import private_meetings
-from procgen_kit.runs.folder import ERROR
-from procgen_kit.runs.keeper import RunKeeper
+from procgen_kit.runs.inheritance import with_inheritance
+from procgen_kit.runs.keeper import DISMISSED, RunKeeper
 from procgen_kit.runtime.workers import join_launch
 
 FAILURE = "failure"
@@ -62,6 +62,7 @@ class KeptRun(Algorithm):
         self.timesteps = 0
         self._written: dict[str, Any] = {}
         self._failure: str | None = None
+        self._is_dismissed = False
         try:
             join_launch(self.job.launch)
             cpu.configure(self.job.threads)
@@ -88,8 +89,6 @@ class KeptRun(Algorithm):
                 return self._iterate()
             except (Exception, SystemExit) as error:
                 self._failure = report(error)
-        with contextlib.suppress(OSError):
-            Path(self.job.folder, ERROR).write_text(self._failure + "\n")
         return {"done": True, FAILURE: self._failure}
 
     def _iterate(self) -> dict[str, Any]:
@@ -104,29 +103,44 @@ class KeptRun(Algorithm):
             num_env_steps_sampled_lifetime=self.timesteps,
             time_total_s=self.keeper.seconds,
         )
+        if values := self.trial.mutable_values:
+            result["hyperparameters"] = values
+        if self._is_dismissed and not reached(self.trial.stop, result):
+            result["stop_reason"] = DISMISSED
         self._hooks.on_train_result(result=result)
         self._written = self.keeper.record(result, self.snapshot)
         return dict(self._written)
 
     def stop(self) -> None:
         if self._failure is None:  # Otherwise there may be nothing to stop, or no answer from it.
+            self.keeper.close()
             super().stop()
 
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Skips Algorithm's version, which copies the whole config into every result."""
         return {**super(Algorithm, self).get_auto_filled_metrics(*args, **kwargs), "config": {}}
 
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """For Tune's schedulers, which pause trials and copy one into another."""
-        folder, trial = Path(checkpoint_dir, "checkpoint"), self.trial
-        write_checkpoint(folder, trial.name, trial.to_dict(), self._written, self.snapshot())
+    def dismiss(self) -> None:
+        """A scheduler's verdict: the next iteration is the last."""
+        self._is_dismissed = True
 
-    def load_checkpoint(self, checkpoint_dir: str) -> None:
-        self._resume(Checkpoint.open(Path(checkpoint_dir, "checkpoint")))
+    def keep(self) -> int:
+        """Write a checkpoint of the latest iteration, and return its number."""
+        self.keeper.save_now(self._written, self.snapshot)
+        return int(self._written["training_iteration"])
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Tune calls this before it pauses a trial, or lets another copy it."""
+        self.keep()
+
+    def restore(self, checkpoint_path: Any) -> None:
+        """The trial has resumed from its own folder already."""
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        self.load_snapshot(checkpoint.snapshot())
-        self._written = checkpoint.description.result
+        snapshot, self._written = checkpoint.snapshot(), checkpoint.description.result
+        if self.job.inherits_at == self._written["training_iteration"]:
+            snapshot = with_inheritance(snapshot, Path(self.job.folder))
+        self.load_snapshot(snapshot)
         self.timesteps = self._written.get("timesteps_total", 0)
         self._iteration = self._written.get("training_iteration", 0)
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.clips import CLIP
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.runs.storage import is_uri
@@ -28,6 +30,7 @@ class Destination:
     local_dir: str | None = None
     upload_dir: str | None = None
     resume: bool = False
+    mlflow: bool = True
 
     def folder(self, trial: Trial) -> Path:
         root = self.local_dir or trial.experiment.local_dir
@@ -94,14 +97,25 @@ class RunFolder:
 
     def lock(self) -> None:
         """Claim the folder until this process ends, however it ends."""
+        for _ in range(3):  # A report may be asking `is_in_use` just now.
+            if self._try_lock(fcntl.LOCK_EX, keep=True):
+                return
+            time.sleep(0.05)
+        raise InputError(f"{self.path} is in use by a run that is still going.")
+
+    def is_in_use(self) -> bool:
+        return not self._try_lock(fcntl.LOCK_SH, keep=False)
+
+    def _try_lock(self, kind: int, keep: bool) -> bool:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except OSError as error:  # Some network file systems have no locks.
             os.close(descriptor)
-            raise InputError(f"{self.path} is in use by a run that is still going.") from None
-        except OSError:
-            os.close(descriptor)  # Some network file systems have no locks.
+            return not isinstance(error, BlockingIOError)
+        if not keep:
+            os.close(descriptor)
+        return True
 
     def describe(self, requested: Trial, running: Trial, launch: dict[str, Any]) -> None:
         """`requested` is what the file asks for. `running` has its seed and fits the machine."""
@@ -109,4 +123,5 @@ class RunFolder:
         self.record["launches"].append(launch)
         replace_text(self.path / EXPERIMENT, dump_yaml({running.name: running.to_dict()}))
         replace_text(self.path / RECORD, json.dumps(self.record, indent=2) + "\n")
-        (self.path / ERROR).unlink(missing_ok=True)
+        for outdated in (ERROR, CLIP):
+            (self.path / outdated).unlink(missing_ok=True)

@@ -13,10 +13,11 @@ from procgen_kit.checkpoints.search import prune
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.runs.inheritance import discard_inheritance
 from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
 from procgen_kit.tracking.result_files import ResultFiles, plain
 
-INTERRUPTED = "interrupted"
+INTERRUPTED, DISMISSED = "interrupted", "scheduler"
 _SECONDS_TO_WIND_DOWN = 2.0
 
 
@@ -70,6 +71,17 @@ class RunKeeper:
             self._upload(self._storage, is_last=bool(reason))
         return result
 
+    def save_now(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:
+        """Unless `result`, which is the latest, already has its checkpoint."""
+        if not self._checkpoint_for(result).exists():
+            self._save(result, snapshot)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _checkpoint_for(self, result: dict[str, Any]) -> Path:
+        return self._folder / f"checkpoint_{result['training_iteration']:06d}"
+
     def _upload(self, storage: Storage, is_last: bool) -> None:
         began = self.seconds
         try:
@@ -97,8 +109,9 @@ class RunKeeper:
 
     def _save(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:
         trial, began = self._trial, self.seconds
-        folder = self._folder / f"checkpoint_{result['training_iteration']:06d}"
+        folder = self._checkpoint_for(result)
         write_checkpoint(folder, trial.name, trial.to_dict(), result, snapshot())
+        discard_inheritance(self._folder)
         if keep := trial.experiment.keep_checkpoints_num:
             prune(self._folder, keep, trial.experiment.keep_best_checkpoint)
         self._saved_at, self._seconds_to_save = began, self.seconds - began

@@ -30,6 +30,10 @@ class Run:
     resumes: Checkpoint | None = None
     is_finished: bool = False
 
+    @property
+    def title(self) -> str:
+        return f"{self.trial.name} {self.trial.label}".strip()
+
 
 def plan_runs(
     requested: Sequence[Trial],
@@ -57,6 +61,9 @@ def plan_runs(
                 runs.append(Run(trial, folder.path, storage, checkpoint, is_finished=True))
                 continue
             _clear_the_way(folder.path, checkpoint)
+            if checkpoint and trial.mutable_values:
+                evolved = checkpoint.description.experiment["config"]
+                trial = trial.with_values({key: evolved[key] for key in trial.mutable_values})
         else:
             seed = fresh_seed() if wanted.config.seed is None else wanted.config.seed
             source = checkpoint_to_restore(wanted, warn)

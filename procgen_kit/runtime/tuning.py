@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.kept_run import FAILURE
+from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
+from procgen_kit.runtime.schedulers import scheduler_for
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.workers import interrupt_launch, silence_ray
 from procgen_kit.tracking.progress import ProgressDisplay
+from procgen_kit.tracking.tracker import Tracker
 
 _SECONDS_TO_SAVE = 60
 """After a signal, how long trials get before they are ended without a last checkpoint."""
@@ -31,14 +35,20 @@ _RESTARTS = 3
 
 
 class _Observer(tune.Callback):
-    """Feeds the display, keeps each failure, and passes a signal on to the trials."""
+    """Feeds the display and the tracker, keeps each failure, and passes a signal on."""
 
-    def __init__(self, display: ProgressDisplay, signals: Signals, launch: str) -> None:
+    def __init__(
+        self, display: ProgressDisplay, tracker: Tracker, signals: Signals, launch: str
+    ) -> None:
         self.errors: dict[Path, str] = {}
         self._display, self._signals, self._launch = display, signals, launch
+        self._tracker = tracker
         self._awaited: list[Any] | None = None
         self._deadline = 0.0
         self._busy_at = time.monotonic()
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        self._tracker.note(Path(trial.config["folder"]), "RUNNING")
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
@@ -47,13 +57,18 @@ class _Observer(tune.Callback):
             self._fail(trial, result[FAILURE])
         else:
             self._display.update(trial.config["folder"], result)
+            self._tracker.note_result(Path(trial.config["folder"]), result)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         cause = str(trial.get_pickled_error() or trial.get_error()).strip()
         self._fail(trial, f"its process died {trial.num_failures} times. The last time:\n{cause}")
 
     def _fail(self, trial: Any, text: str) -> None:
-        self.errors[Path(trial.config["folder"])] = text
+        folder = Path(trial.config["folder"])
+        self.errors[folder] = text
+        with contextlib.suppress(OSError):
+            (folder / ERROR).write_text(text + "\n")
+        self._tracker.note(folder, "FAILED")
         self._display.fail(trial.config["folder"])
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
@@ -84,42 +99,50 @@ def run_trials(
     scratch: Path,
     is_shipped: bool,
     display: ProgressDisplay,
+    tracker: Tracker,
     signals: Signals,
 ) -> dict[Path, str]:
-    """Returns the error of each run that failed, by its folder."""
+    """Trains those that are not finished, and returns the error of each that failed."""
     silence_ray()
     launch = f"procgen-kit-{secrets.token_hex(8)}"
-    experiments = []
+    observer = _Observer(display, tracker, signals, launch)
+    sweeps = defaultdict(list)  # Tune takes one scheduler at a time.
     for run in runs:
-        job = Job(
-            name=run.trial.name,
-            experiment=run.trial.to_dict(),
-            workspace="." if is_shipped else str(workspace.root()),
-            folder=str(run.folder),
-            storage=run.storage,
-            node=ray.get_runtime_context().get_node_id(),
-            threads=threads_for(run.trial, machine, len(runs)),
-            launch=launch,
-        )
-        experiments.append(
-            tune.Experiment(
-                "trials",
-                _trainable(run.trial),
-                config=dataclasses.asdict(job),
-                storage_path=str(scratch),
-                max_failures=_RESTARTS,
+        sweeps[run.trial.name if run.trial.scheduler else None].append(run)
+    for sweep in sweeps.values():
+        if signals.received or not (due := [run for run in sweep if not run.is_finished]):
+            continue
+        experiments = []
+        for run in due:
+            job = Job(
+                name=run.trial.name,
+                experiment=run.trial.to_dict(),
+                workspace="." if is_shipped else str(workspace.root()),
+                folder=str(run.folder),
+                storage=run.storage,
+                node=ray.get_runtime_context().get_node_id(),
+                threads=threads_for(run.trial, machine, len(due)),
+                launch=launch,
             )
-        )
-    observer = _Observer(display, signals, launch)
-    with contextlib.suppress(_WoundDownError):
-        tune.run(
-            experiments,
-            callbacks=[observer],
-            verbose=0,
-            raise_on_failed_trial=False,
-            # Other trials would take the CPUs that were set aside for reading.
-            max_concurrent_trials=1 if any(run.trial.reads_ray_data for run in runs) else None,
-        )
+            experiments.append(
+                tune.Experiment(
+                    "trials",
+                    _trainable(run.trial),
+                    config=dataclasses.asdict(job),
+                    storage_path=str(scratch),
+                    max_failures=_RESTARTS,
+                )
+            )
+        with contextlib.suppress(_WoundDownError):
+            tune.run(
+                experiments,
+                scheduler=scheduler_for(sweep, display.tell),
+                callbacks=[observer],
+                verbose=0,
+                raise_on_failed_trial=False,
+                # Other trials would take the CPUs that were set aside for reading.
+                max_concurrent_trials=1 if any(run.trial.reads_ray_data for run in due) else None,
+            )
     return observer.errors
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from procgen_kit import interruption
+from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import zeros
 from procgen_kit.environments.vector_env import BudgetSpent
@@ -79,7 +80,9 @@ class Sampler:
     def sample(self, steps: int, budget: float) -> Sample:
         """Up to `steps` steps of every env, at a cost of at most `budget` game steps."""
         meter, sample = self.player.env._meter, Sample()
-        start, meter.limit = meter.total, meter.total + budget
+        starts = {count: count.total for count in (meter, pools.all_steps)}
+        for count in starts:
+            count.limit = count.total + budget
         recorder, faults = None, self._guard.faults if self._guard else 0
         try:
             if not self._has_begun:
@@ -89,8 +92,10 @@ class Sampler:
             self._fill(recorder, sample.outcomes)
         except BudgetSpent:
             sample.budget_spent = True
+        finally:
+            pools.all_steps.limit = np.inf
         sample.batch = recorder.batch() if recorder else None
-        sample.game_steps = meter.total - start
+        sample.game_steps = max(count.total - start for count, start in starts.items())
         sample.env_faults = self._guard.faults - faults if self._guard else 0
         if sample.batch and overrides(self._callbacks, "on_sample_end"):
             self._callbacks.on_sample_end(samples=sample.batch)

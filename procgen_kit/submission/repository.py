@@ -36,6 +36,14 @@ class Repository:
         names = self.output("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         return [file for name in names.split("\0") if (file := self.root / name).is_file()]
 
+    def submissions(self) -> dict[str, str]:
+        """The commit of each submission-* tag, oldest first."""
+        pattern = f"refs/tags/{TAG_PREFIX}"
+        listing = ["for-each-ref", "--sort=creatordate", "--format=%(refname:strip=2)"]
+        tags = self.output(*listing, f"{pattern}*", f"{pattern}*/**").splitlines()
+        found = {t: self.git("rev-parse", "--verify", f"refs/tags/{t}^{{commit}}") for t in tags}
+        return {tag: reply.stdout.strip() for tag, reply in found.items() if not reply.returncode}
+
     def check_submittable(self, tag: str, remote: str) -> str:
         """Returns the branch."""
         if not self.exists() or self.git("rev-parse", "--verify", "HEAD").returncode:

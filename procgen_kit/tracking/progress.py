@@ -90,3 +90,6 @@ class ProgressDisplay:
 
     def fail(self, key: str) -> None:
         self._progress.update(self._trials[key][1], status="failed", total=1)
+
+    def tell(self, text: str) -> None:
+        self._console.print(text)

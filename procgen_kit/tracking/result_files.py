@@ -32,14 +32,18 @@ def plain(value: Any) -> Any:
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
+    file = folder / RESULTS
+    return parse_results(file.read_bytes().splitlines()) if file.exists() else []
+
+
+def parse_results(lines: Iterable[bytes]) -> list[dict[str, Any]]:
     """Up to any line that a crash cut short."""
     results = []
-    if (folder / RESULTS).exists():
-        for line in (folder / RESULTS).read_bytes().splitlines():
-            try:
-                results.append(json.loads(line))
-            except ValueError:
-                break
+    for line in lines:
+        try:
+            results.append(json.loads(line))
+        except ValueError:
+            break
     return results
 
 

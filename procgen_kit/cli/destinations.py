@@ -1,0 +1,22 @@
+"""Making sure that a command can write its output, before it does the work."""
+
+import os
+from pathlib import Path
+
+from procgen_kit.errors import InputError
+
+
+def check_file(file: Path, flag: str) -> None:
+    if file.is_dir():
+        raise InputError(f"{flag}: {file} is a folder. Name a file.")
+    if not file.exists():
+        make_writable(file.parent, flag)
+
+
+def make_writable(folder: Path, flag: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{flag}: cannot make the folder {folder}: {error.strerror}.") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{flag}: cannot write to {folder}.")

@@ -1,0 +1,24 @@
+"""`procgen-kit report`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from procgen_kit.cli import output
+from procgen_kit.cli.destinations import check_file
+from procgen_kit.errors import InputError
+from procgen_kit.reports.comparison import Comparison
+from procgen_kit.reports.page import write_report
+from procgen_kit.reports.runs import find_runs
+
+
+def report(folders: Sequence[Path], out: Path, with_clips: bool) -> None:
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out: {out} should end in .html.")
+    runs = find_runs(folders)
+    check_file(out := out.expanduser(), "--out")
+    files = write_report(Comparison(runs), out, with_clips)
+    statuses = Counter(run.status for run in runs)
+    output.console.print("Runs: " + ", ".join(f"{n} {status}" for status, n in statuses.items()))
+    for file in files:
+        output.console.print(f"Wrote {file}")

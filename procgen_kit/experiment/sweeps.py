@@ -1,0 +1,60 @@
+"""Whether a sweep gives its scheduler something to work with."""
+
+from collections.abc import Sequence
+
+from procgen_kit.errors import InputError, located
+from procgen_kit.experiment.scheduler import Asha, Population
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.experiment.variants import flattened
+
+
+def check_sweep(trials: Sequence[Trial]) -> None:
+    """`trials` are those of one experiment."""
+    first, scheduler = trials[0], trials[0].scheduler
+    if any(trial.scheduler != scheduler for trial in trials):
+        raise InputError("scheduler: should be the same for all trials of an experiment.")
+    if scheduler is None:
+        return
+    if len(trials) < 2:
+        raise InputError(
+            "scheduler: has only one trial to compare. Set num_samples, or use grid_search."
+        )
+    if scheduler.metric.startswith("evaluation/") and not first.config.evaluation_interval:
+        raise InputError("scheduler.metric: is never reported without config.evaluation_interval.")
+    limit = first.stop.get(scheduler.time_attr)
+    if isinstance(scheduler, Asha):
+        if limit is None:
+            raise InputError(f"scheduler: asha needs stop.{scheduler.time_attr}.")
+        key, period = "grace_period", scheduler.grace_period or 0
+    else:
+        assert isinstance(scheduler, Population)
+        _check_population(trials, scheduler)
+        key, period = "perturbation_interval", scheduler.perturbation_interval
+    if limit is not None and period >= limit:
+        raise InputError(
+            f"scheduler.{key}: should be below stop.{scheduler.time_attr} ({limit:,})."
+        )
+
+
+def _check_population(trials: Sequence[Trial], scheduler: Population) -> None:
+    first, ranges = trials[0], scheduler.ranges()
+    if first.config.is_stock:
+        raise InputError(
+            "scheduler: pbt needs one of the kit's algorithms. RLlib's own restore their old"
+            " settings with their weights."
+        )
+    for key, values in ranges.items():
+        for value in values.extremes:
+            with located(f"scheduler.hyperparam_mutations.{key}"):
+                first.with_values({key: value})
+
+    def fixed(trial: Trial) -> dict[str, object]:
+        config = {k: v for k, v in trial.to_dict()["config"].items() if k not in ("seed", *ranges)}
+        return flattened(config, ".") | {"run": trial.experiment.run, "env": trial.experiment.env}
+
+    for trial in trials[1:]:
+        for key in (key for key, value in fixed(trial).items() if fixed(first).get(key) != value):
+            raise InputError(
+                f"scheduler: the trials differ in {key}. Those of a population may differ only in"
+                " their seed and their hyperparam_mutations, since they take each other's weights."
+            )

@@ -1,0 +1,148 @@
+"""The competition's rules, as changes to an experiment."""
+
+import hashlib
+import json
+import math
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.environments.lookup import find_env
+from procgen_kit.errors import InputError, located, notify, suggest
+from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.options import is_open, option_names
+from procgen_kit.plugins import workspace
+from procgen_kit.submission.checks import SECONDS, STEPS
+
+TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}
+PROCGEN = "procgen_env_wrapper"
+"""The name that the competition's env has in any workspace."""
+STANDARD_GAME: dict[str, Any] = {
+    "distribution_mode": "easy",
+    "start_level": 0,
+    "center_agent": True,
+    "use_backgrounds": True,
+    "paint_vel_info": False,
+    "restrict_themes": False,
+    "use_generated_assets": False,
+    "use_monochrome_assets": False,
+    "use_sequential_levels": False,
+}
+
+
+def all_games() -> list[str]:
+    return list(typing.get_args(find_env(PROCGEN).options.model_fields["env_name"].annotation))
+
+
+@dataclass(frozen=True)
+class Rules:
+    games: tuple[str, ...]
+    track: str
+    steps: int
+    time_limit: float
+    episodes: int
+    seeds: tuple[int, ...]
+
+    @classmethod
+    def from_flags(
+        cls,
+        games: Sequence[str],
+        track: str,
+        steps: float | None,
+        time_limit: float | None,
+        episodes: int,
+        seeds: Sequence[int],
+    ) -> "Rules":
+        known, names = all_games(), " ".join(games).replace(",", " ").split()
+        for name in names or games:
+            if name not in known:
+                raise InputError(f"--games: there is no game '{name}'.{suggest(name, known)}")
+        steps = STEPS if steps is None else steps
+        time_limit = SECONDS if time_limit is None else time_limit
+        if not 1 <= steps < 1e18 or steps != int(steps):
+            raise InputError(f"--steps: should be a whole number above 0, but is {steps:g}.")
+        if not 0 < time_limit < 1e18:
+            raise InputError(f"--time-limit: should be seconds above 0, but is {time_limit:g}.")
+        if len(set(seeds)) < len(seeds):
+            raise InputError("-s: a seed is given twice, which would train the same agent twice.")
+        chosen = tuple(game for game in known if game in names or not names)
+        return cls(chosen, track, int(steps), time_limit, episodes, tuple(sorted(seeds)))
+
+    def flags(self) -> list[str]:
+        """Those of `grade` that give these rules."""
+        words = [f"--track={self.track}", f"--steps={self.steps}"]
+        words += [f"--time-limit={self.time_limit}", f"--episodes={self.episodes}"]
+        return [*words, *(f"--games={g}" for g in self.games), *(f"--seed={s}" for s in self.seeds)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An experiment file, entered under some rules."""
+
+    file: Path
+    rules: Rules
+    name: str
+    """It stands for everything that decides the training, so the same grade finds its runs."""
+    overrides: tuple[str, ...]
+
+    @classmethod
+    def of(cls, file: Path, rules: Rules, commit: str | None) -> "Entry":
+        trial, *others = load_trials(file, seeds=rules.seeds[:1])
+        with located(file):
+            if others:
+                raise InputError(f"holds {len(others) + 1} trials. A grade takes one experiment.")
+            if trial.experiment.restore:
+                raise InputError("restore: a graded run starts from nothing. Remove it.")
+            overrides = [f"{k}={json.dumps(v)}" for k, v in _changes(trial, rules).items()]
+        training = replace(rules, episodes=0)
+        facts = json.dumps([trial.to_dict(), vars(training), commit or _code_digest()])
+        digest = hashlib.sha256(facts.encode()).hexdigest()[:8]
+        return cls(file, rules, f"{trial.name[:40]}-{rules.track}-{digest}", tuple(overrides))
+
+    def settings(self, games: Sequence[str]) -> list[str]:
+        """As `--set` takes them."""
+        grid = json.dumps({"grid_search": list(games)})
+        return [*self.overrides, f"config.env_config.env_name={grid}"]
+
+    def trials(self, games: Sequence[str]) -> list[Trial]:
+        trials = load_trials(self.file, self.settings(games), self.rules.seeds)
+        return [replace(trial, name=self.name) for trial in trials]
+
+
+def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
+    config, options = trial.config, find_env(trial.experiment.env).options
+    game = STANDARD_GAME | {"num_levels": TRAINING_LEVELS[rules.track]}
+    if not is_open(options):
+        if "env_name" not in option_names(options):
+            raise InputError(f"env: '{trial.experiment.env}' takes no env_name, so is not Procgen.")
+        game = {key: value for key, value in game.items() if key in option_names(options)}
+    in_rollout = config.evaluation_config.get("env_config") or {}
+    replaced = [key for key, value in game.items() if config.env_config.get(key, value) != value]
+    replaced += [f"evaluation_config's {k}" for k in in_rollout if k in (*game, "env_name")]
+    if replaced:
+        notify(f"The rules replace the file's {', '.join(replaced)}.")
+
+    changes: dict[str, Any] = {f"config.env_config.{key}": value for key, value in game.items()}
+    if in_rollout:
+        kept = {k: v for k, v in in_rollout.items() if k not in (*game, "env_name")}
+        changes["config.evaluation_config.env_config"] = kept
+    for key, budget in (("timesteps_total", rules.steps), ("time_total_s", rules.time_limit)):
+        own = trial.stop.get(key, math.inf)
+        changes[f"stop.{key}"] = min(own, budget)
+        if own < budget:
+            notify(
+                f"The file's stop.{key} of {own:,} ends training before the budget of {budget:,}."
+            )
+    changes |= {"checkpoint_at_end": True, "upload_dir": None}
+    if config.is_stock:  # It can pass the budget by an iteration, and then the one before counts.
+        changes |= {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
+    return changes
+
+
+def _code_digest() -> str:
+    files = [file for package in workspace.PACKAGES for file in workspace.modules(package).values()]
+    files += sorted(workspace.root().glob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

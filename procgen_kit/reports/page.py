@@ -1,0 +1,182 @@
+"""The report's files: one self-contained page, and its plots and tables beside it."""
+
+import base64
+import csv
+import io
+import statistics
+import tempfile
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from procgen_kit.evaluation.clips import CLIP, film_clips
+from procgen_kit.plugins import workspace
+from procgen_kit.reports.comparison import AGGREGATES, Comparison
+from procgen_kit.reports.plots import plots
+from procgen_kit.reports.runs import EVALUATION, FINISHED, TRAINING, ReportedRun
+from procgen_kit.reports.statistics import RESAMPLES, Estimate
+
+_MOST_CLIPS = 16
+_PREFIXES = {"Normalised mean": "mean", "IQM": "iqm", "Optimality gap": "optimality_gap"}
+
+
+def write_report(comparison: Comparison, out: Path, with_clips: bool) -> list[Path]:
+    """Returns the files, the page first."""
+    pictures, runs = dict(plots(comparison)), _run_rows(comparison)
+    clips, without_clips = _clips(comparison) if with_clips else ([], [])
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters.update(figure=_figure, base64=lambda data: base64.b64encode(data).decode())
+    page = environment.get_template("page.html").render(
+        comparison=comparison,
+        aggregates=list(AGGREGATES),
+        resamples=RESAMPLES,
+        pictures=pictures,
+        runs=runs,
+        games=_game_rows(comparison),
+        published=_published_rows(comparison),
+        throughput=_throughput_rows(comparison),
+        clips=clips,
+        without_clips=without_clips,
+        now=f"{datetime.now():%Y-%m-%d %H:%M}",
+    )
+    tables = {".csv": _experiment_rows(comparison), "-runs.csv": runs}
+    files = {out.suffix: page.encode(errors="replace")}
+    files |= {ending: _csv(rows) for ending, rows in tables.items() if rows}
+    files |= {f"-{name}.png": picture for name, picture in pictures.items()}
+    for ending, contents in files.items():
+        out.with_name(out.stem + ending).write_bytes(contents)
+    return [out.with_name(out.stem + ending) for ending in files]
+
+
+def _figure(value: Any, decimals: int = 2) -> str:
+    if isinstance(value, Estimate):
+        interval = "" if value.low is None else f" [{value.low:.3f}, {value.high:.3f}]"
+        return f"{value.value:.3f}{interval}"
+    return "–" if value is None else f"{value:,.{decimals}f}"
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _experiment_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    rows = []
+    for experiment in comparison.experiments:
+        counted = sum(map(len, experiment.counted.values()))
+        row = {"experiment": experiment.title, "games": len(experiment.counted), "runs": counted}
+        row["runs_not_counted"] = len(experiment.runs) - counted
+        for name, prefix in _PREFIXES.items():
+            figures = experiment.aggregates.get(name, [None] * 3)
+            row |= zip((prefix, f"{prefix}_low", f"{prefix}_high"), figures, strict=True)
+        rows.append(row | {"score_of_a_run": comparison.basis})
+    return rows
+
+
+def _run_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    titles = {run.folder: each.title for each in comparison.experiments for run in each.runs}
+    return [
+        {
+            "experiment": titles.get(run.folder, run.name),
+            "game": run.game,
+            "seed": run.seed,
+            "status": run.status,
+            "timesteps_total": run.steps,
+            "train_return": run.last(TRAINING),
+            "test_return": run.last(EVALUATION),
+            "graded_return": run.graded,
+            "normalized_return": run.normalized(comparison.score(run)),
+            "steps_per_second": run.steps_per_second,
+            "remark": run.remark,
+            "folder": str(run.folder),
+        }
+        for run in sorted(comparison.runs, key=lambda run: run.status == FINISHED)
+    ]
+
+
+def _game_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    rows = []
+    for game in comparison.games:
+        for experiment in comparison.experiments:
+            if runs := experiment.counted.get(game):
+                scores: list[Any] = list(map(comparison.score, runs))
+                tested = [run for run in runs if run.last(EVALUATION) is not None]
+                gaps = [(r.last(TRAINING) or 0) - (r.last(EVALUATION) or 0) for r in tested]
+                rows.append(
+                    {
+                        "game": game,
+                        "experiment": experiment.title,
+                        "seeds": len(runs),
+                        "steps": _mean([run.steps for run in runs]),
+                        "score": _mean(scores),
+                        "deviation": statistics.stdev(scores) if scores[1:] else None,
+                        "normalized": runs[0].normalized(_mean(scores)),
+                        "train": _mean([run.last(TRAINING) for run in runs]),
+                        "test": _mean([run.last(EVALUATION) for run in runs]),
+                        "gap": _mean(gaps),
+                    }
+                )
+    return rows
+
+
+def _published_rows(comparison: Comparison) -> dict[tuple[str, str], dict[int, float]]:
+    return {
+        (run.game, label): figures
+        for run in sorted(comparison.runs, key=lambda run: run.game)
+        if run.procgen
+        for label, figures in run.procgen.published().items()
+    }
+
+
+def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    def share(runs: Sequence[ReportedRun], timer: str) -> float | None:
+        part = sum(run.total(f"timers/{timer}_timer") for run in runs)
+        return 100 * part / sum(run.total("time_this_iter_s") for run in runs) if part else None
+
+    return [
+        {
+            "experiment": each.title,
+            "speed": _mean([run.steps_per_second for run in each.runs]),
+            "sampling": share(each.runs, "env_runner_sampling"),
+            "learning": share(each.runs, "learner_update"),
+        }
+        for each in comparison.experiments
+    ]
+
+
+def _clips(comparison: Comparison) -> tuple[list[tuple[str, bytes]], list[str]]:
+    """The first seed of each game, rather than the best. Also returns those that have no clip."""
+    chosen: dict[str, ReportedRun] = {}
+    for experiment in comparison.experiments:
+        for run in sorted(experiment.runs, key=lambda run: (run.status != FINISHED, run.seed)):
+            if run.checkpoint and len(chosen) < _MOST_CLIPS:
+                chosen.setdefault(f"{run.game}: {experiment.title}", run)
+    with tempfile.TemporaryDirectory() as folder:
+        files, jobs = {}, []
+        for number, (title, run) in enumerate(chosen.items()):
+            files[title] = run.folder / CLIP
+            if run.checkpoint and not files[title].exists():
+                files[title] = Path(folder, f"{number}.mp4")
+                jobs.append((run.checkpoint.folder, files[title]))
+        if jobs:
+            film_clips(workspace.root(), jobs)
+        clips = [(title, file.read_bytes()) for title, file in files.items() if file.exists()]
+        return clips, [title for title, file in files.items() if not file.exists()]
+
+
+def _csv(rows: Sequence[dict[str, Any]]) -> bytes:
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows([list(rows[0]), *(map(as_text, row.values()) for row in rows)])
+    return text.getvalue().encode(errors="replace")

@@ -1,0 +1,149 @@
+"""Run folders as a report sees them, in whatever state they are. Nothing in them is changed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from procgen_kit.checkpoints.checkpoint import FOLDER_NAME, POLICY, Checkpoint
+from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.environments.lookup import find_env
+from procgen_kit.errors import InputError
+from procgen_kit.experiment.variants import flattened
+from procgen_kit.grading.rules import PROCGEN
+from procgen_kit.grading.scoring import stored_score
+from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
+from procgen_kit.runs.keeper import DISMISSED, INTERRUPTED
+from procgen_kit.tracking.result_files import RESULTS, parse_results
+
+FINISHED = "finished"
+TRAINING, EVALUATION = "episode_reward_mean", "evaluation/episode_reward_mean"
+_NOT_SETTINGS = ("config.seed", "local_dir", "upload_dir")
+_FIGURES = (
+    *(TRAINING, EVALUATION, "timesteps_total", "timesteps_this_iter", "time_this_iter_s"),
+    *("timers/env_runner_sampling_timer", "timers/learner_update_timer"),
+)
+
+
+@dataclass(eq=False)
+class ReportedRun:
+    folder: Path
+    name: str
+    status: str = "half-written"
+    remark: str = ""
+    game: str = ""
+    """A Procgen game, or else the env's name. Empty if the folder does not say."""
+    seed: int | None = None
+    created: float = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    graded: float | None = None
+    procgen: Any = None
+    """The game's options, which know its score range and the published figures."""
+
+    def curve(self, key: str) -> Any:
+        """Steps and values, `[2, point]`."""
+        points = [(r["timesteps_total"], r[key]) for r in self.results if r.get(key) is not None]
+        return np.array(points, float).reshape(-1, 2).T
+
+    def last(self, key: str) -> float | None:
+        values = self.curve(key)[1]
+        return float(values[-1]) if len(values) else None
+
+    def total(self, key: str) -> float:
+        return float(self.curve(key)[1].sum())
+
+    @property
+    def steps(self) -> int:
+        return int(self.last("timesteps_total") or 0)
+
+    @property
+    def steps_per_second(self) -> float | None:
+        seconds = self.total("time_this_iter_s")
+        return self.total("timesteps_this_iter") / seconds if seconds else None
+
+    def normalized(self, value: float | None) -> float | None:
+        bounds = self.procgen and self.procgen.score_range()
+        return (
+            (value - bounds[0]) / (bounds[1] - bounds[0]) if bounds and value is not None else None
+        )
+
+
+def find_runs(folders: Sequence[Path]) -> list[ReportedRun]:
+    found: dict[Path, None] = {}
+    for folder in (each.expanduser() for each in folders):
+        if not folder.is_dir():
+            raise InputError(f"{folder}: there is no such folder.")
+        if not (below := dict.fromkeys(_run_folders(folder.resolve()))):
+            raise InputError(f"{folder}: there is no run in or below this folder.")
+        found |= below
+    return [_read(folder) for folder in found]
+
+
+def _run_folders(top: Path) -> Iterator[Path]:
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = sorted(
+            s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)
+        )
+        if RECORD in files or RESULTS in files:
+            yield Path(folder)
+
+
+def _read(folder: Path) -> ReportedRun:
+    run = ReportedRun(folder, folder.parent.name)
+    try:
+        stored = RunFolder.open(folder)
+        is_live = stored.is_in_use()  # Asked first: a run that ends meanwhile has its last line.
+        requested, run.seed = stored.record["requested"], stored.record["seed"]
+        run.created, env_config = stored.record["created"], requested["config"]["env_config"]
+        lines = (folder / RESULTS).read_bytes().splitlines() if (folder / RESULTS).exists() else []
+        rows = (flattened(result, "/") for result in parse_results(lines))
+        run.results = [{key: row.get(key) for key in (*_FIGURES, "stop_reason")} for row in rows]
+        for key in _FIGURES:
+            run.curve(key)  # Raises if a figure is no number.
+        run.checkpoint = next(sound_checkpoints(folder, lambda _: None, POLICY), None)
+        error = (folder / ERROR).read_text(errors="replace") if (folder / ERROR).exists() else None
+    except (InputError, OSError, LookupError, TypeError, ValueError, AttributeError) as fault:
+        return ReportedRun(folder, run.name, remark=f"It cannot be read: {fault}")
+
+    run.procgen = _procgen_options(env_config)
+    run.game = run.procgen.env_name if run.procgen else requested["env"]
+    if run.procgen and run.procgen.distribution_mode != "easy":
+        run.game += f" ({run.procgen.distribution_mode})"
+    unwanted = (*_NOT_SETTINGS, "config.env_config.env_name" if run.procgen else "env")
+    run.settings = {k: v for k, v in flattened(requested, ".").items() if k not in unwanted}
+    if run.checkpoint and (score := stored_score(folder, run.checkpoint)):
+        run.graded = score["mean_return"]
+    run.status, run.remark = _state(run, error, is_live, len(lines) - len(run.results))
+    return run
+
+
+def _state(run: ReportedRun, error: str | None, is_live: bool, bad_lines: int) -> tuple[str, str]:
+    reason = run.results[-1]["stop_reason"] if run.results else None
+    if error is not None:
+        return "failed", error.strip().rpartition("\n")[2][:300]
+    if bad_lines and not is_live:
+        return "half-written", f"{RESULTS} breaks off at line {len(run.results) + 1}."
+    if reason == DISMISSED:
+        return "stopped early", "Its sweep's scheduler stopped it."
+    if reason not in (None, INTERRUPTED):
+        return FINISHED, ""
+    if is_live:
+        return "live", "It is still training, or waiting for its turn."
+    if reason == INTERRUPTED:
+        return "interrupted", "It can be resumed."
+    return "half-written", "It ended without a last result, as after a kill. It can be resumed."
+
+
+def _procgen_options(env_config: dict[str, Any]) -> Any:
+    """Works for any wrapper around Procgen, even one that this workspace lacks."""
+    options = find_env(PROCGEN).options
+    given = {key: value for key, value in env_config.items() if key in options.model_fields}
+    try:
+        return options.parse(given, "") if "env_name" in given else None
+    except InputError:
+        return None

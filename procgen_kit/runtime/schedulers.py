@@ -1,0 +1,110 @@
+"""Tune's ASHA and population-based training, for trials that keep their own folders."""
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, TrialScheduler
+
+from procgen_kit.errors import InputError
+from procgen_kit.experiment.scheduler import Asha, Population
+from procgen_kit.experiment.trial import resolve_trial
+from procgen_kit.experiment.variants import flattened
+from procgen_kit.runs.inheritance import bequeath
+from procgen_kit.runs.planning import Run
+from procgen_kit.tracking.result_files import read_results
+
+
+def scheduler_for(runs: Sequence[Run], tell: Callable[[str], None]) -> Any:
+    """`runs` share a scheduler or have none, and may include finished ones."""
+    options = runs[0].trial.scheduler
+    if isinstance(options, Asha):
+        return Halving(options, runs)
+    return Breeding(options, runs, tell) if isinstance(options, Population) else None
+
+
+class Halving(ASHAScheduler):
+    """Tune would kill a loser. Here it is asked to stop, so that it saves like any other trial."""
+
+    def __init__(self, options: Asha, runs: Sequence[Run]) -> None:
+        limit = max(run.trial.stop[options.time_attr] for run in runs)
+        super().__init__(
+            time_attr=options.time_attr,
+            metric=options.metric,
+            mode=options.mode,
+            max_t=limit,
+            grace_period=options.grace_period or limit / options.reduction_factor**2,
+            reduction_factor=options.reduction_factor,
+        )
+        for run in runs:  # A resumed sweep still knows how the earlier trials did.
+            super().on_trial_add(None, SimpleNamespace(trial_id=str(run.folder)))
+            reached = run.resumes.description.result["training_iteration"] if run.resumes else 0
+            for result in read_results(run.folder):
+                if run.is_finished or result["training_iteration"] <= reached:
+                    self._loses(str(run.folder), flattened(result, "/"))
+
+    def _loses(self, folder: str, result: dict[str, Any]) -> bool:
+        if result.get(self._metric) is None:  # No episode has ended yet.
+            return False
+        verdict = super().on_trial_result(None, SimpleNamespace(trial_id=folder), result)
+        return bool(verdict == TrialScheduler.STOP)
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+        if self._loses(trial.config["folder"], result):
+            trial.temporary_state.ray_actor.dismiss.remote()
+        return TrialScheduler.CONTINUE
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        """All were added at the start, under their folders' names."""
+
+    def on_trial_complete(self, tune_controller: Any, trial: Any, result: Any) -> None:
+        """No trial is left to be judged against its last result."""
+
+
+class Breeding(PopulationBasedTraining):
+    """A weak trial takes a strong one's state and values, but keeps its own folder and budget."""
+
+    def __init__(
+        self, options: Population, runs: Sequence[Run], tell: Callable[[str], None]
+    ) -> None:
+        self._ranges, self._tell = options.ranges(), tell
+        self._labels = {str(run.folder): run.trial.label for run in runs}
+        generator = random.Random()
+        mutations = {
+            key: each.values if each.kind == "choice" else functools.partial(each.draw, generator)
+            for key, each in self._ranges.items()
+        }
+        super().__init__(
+            **options.model_dump(exclude={"type", "hyperparam_mutations"}),
+            hyperparam_mutations={"experiment": {"config": mutations}},
+            log_config=False,
+        )
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+        if result.get(self._metric) is None:
+            return TrialScheduler.CONTINUE
+        return super().on_trial_result(tune_controller, trial, result)
+
+    def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, Any]:
+        explored, operations = super()._get_new_config(trial, trial_to_clone)
+        values = {key: explored["experiment"]["config"][key] for key in self._ranges}
+        for key, each in self._ranges.items():
+            if each.kind != "choice":
+                values[key] = each.nearest(values[key])
+        own = resolve_trial(trial.config["name"], trial.config["experiment"])
+        try:
+            heir = own.with_values(values)
+        except InputError:  # Each value is valid, but not beside the others.
+            values = {key: trial_to_clone.config["experiment"]["config"][key] for key in values}
+            heir = own.with_values(values)
+
+        folder, donor = trial.config["folder"], trial_to_clone.config["folder"]
+        iteration = ray.get(trial.temporary_state.ray_actor.keep.remote())
+        bequeath(Path(donor), Path(folder))
+        changes = ", ".join(f"{key}={value}" for key, value in values.items())
+        self._tell(f"{self._labels[folder]} goes on from {self._labels[donor]}, with {changes}")
+        return trial.config | {"experiment": heir.to_dict(), "inherits_at": iteration}, operations
