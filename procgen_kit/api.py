@@ -9,11 +9,20 @@ from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.algorithm import Algorithm, LearningAlgorithm
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
-from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.learning.config import CuriosityOptions, Fraction, LearningConfig, SamplingConfig
+from procgen_kit.learning.curiosity import Curiosity
+from procgen_kit.learning.distributions import (
+    ActionDistribution,
+    Categorical,
+    Gaussian,
+    distribution_for,
+)
+from procgen_kit.learning.memory import LstmMemory, Memory
 from procgen_kit.learning.optimizer import Optimizer
-from procgen_kit.learning.policy import Policy, Task, frames_to_float
+from procgen_kit.learning.policy import Policy, Task, frames_to_float, over_time
 from procgen_kit.learning.returns import explained_variance, generalized_advantages
 from procgen_kit.learning.schedules import Schedule, value_at
+from procgen_kit.learning.targets import Target
 from procgen_kit.options import Options
 from procgen_kit.plugins.decorators import (
     register_algorithm,
@@ -23,34 +32,55 @@ from procgen_kit.plugins.decorators import (
 )
 from procgen_kit.plugins.extras import import_extra
 from procgen_kit.plugins.keras_models import import_keras
+from procgen_kit.replay.algorithm import ExploringPolicy, OffPolicyAlgorithm
+from procgen_kit.replay.buffer import Replay
+from procgen_kit.replay.config import OffPolicyConfig, PrioritizedOptions, ReplayOptions
+from procgen_kit.replay.storage import Slots
 from procgen_kit.sampling.callbacks import Callbacks, Episode
-from procgen_kit.trees import Tree, leaves, take, tree_map
+from procgen_kit.trees import Tree, leaves, take, to_tensors, tree_map
 
 __all__ = [
+    "ActionDistribution",
     "ActorCritic",
     "Algorithm",
     "Batch",
     "Callbacks",
+    "Categorical",
+    "Curiosity",
+    "CuriosityOptions",
     "EnvPoolEnvs",
     "Episode",
+    "ExploringPolicy",
+    "Fraction",
     "FrameStackSpace",
+    "Gaussian",
     "InputError",
     "LearningAlgorithm",
     "LearningConfig",
+    "LstmMemory",
+    "Memory",
+    "OffPolicyAlgorithm",
+    "OffPolicyConfig",
     "OldGymGame",
     "Optimizer",
     "Options",
     "Policy",
     "Preprocessor",
+    "PrioritizedOptions",
+    "Replay",
+    "ReplayOptions",
     "Rows",
     "SamplingConfig",
     "Schedule",
     "Simulator",
+    "Slots",
     "Step",
+    "Target",
     "Task",
     "Tree",
     "VectorEnv",
     "VectorWrapper",
+    "distribution_for",
     "explained_variance",
     "flatten_time",
     "frames_to_float",
@@ -61,12 +91,14 @@ __all__ = [
     "leaves",
     "minibatch_indices",
     "notify",
+    "over_time",
     "register_algorithm",
     "register_env",
     "register_model",
     "register_vector_env",
     "space_tree",
     "take",
+    "to_tensors",
     "tree_map",
     "value_at",
 ]

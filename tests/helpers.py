@@ -14,8 +14,8 @@ from gymnasium import spaces
 from procgen_kit.api import Callbacks, Simulator, Step
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.experiment.loading import resolve_document
+from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
-from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.seeding import seed_process
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -98,11 +98,14 @@ class Loop:
             device
         )
         self.algorithm = trial.algorithm(config, self.policy, device)
-        self.sampler = Sampler(Player(self.env, self.policy, config, device, callbacks), callbacks)
+        player = Player(self.env, self.policy, config, device, callbacks)
+        self.sampler = sampler_class(config)(player, callbacks)
         self.timesteps, self.outcomes = 0, []
 
     def sample(self, steps=None, budget=float("inf")):
-        steps = steps or self.trial.config.train_batch_size // self.env.num_envs
+        steps = steps or self.trial.config.round_length(self.env.num_envs)
+        if message := self.algorithm.message_for_envs():
+            self.sampler.player.tell(message)
         sample = self.sampler.sample(steps, budget)
         self.outcomes += sample.outcomes
         return sample
@@ -112,7 +115,7 @@ class Loop:
             sample = self.sample()
             figures = self.algorithm._update(sample.batch, self.timesteps)
             self.timesteps += sample.game_steps
-        return figures
+        return figures | self.algorithm.summarize()
 
     def mean_return(self, episodes=50):
         return np.mean([outcome.total_reward for outcome in self.outcomes[-episodes:]])

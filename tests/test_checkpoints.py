@@ -45,7 +45,7 @@ def test_every_algorithm_learns_on_after_a_restore_exactly_as_without(run, tmp_p
     batch = original.sample().batch
     snapshot = saved_and_loaded(original, tmp_path / "checkpoint_3")
     if scaler := getattr(original.algorithm, "_reward_scaler", None):
-        scaler._returns = None  # Episodes in flight are not restored.
+        scaler._returns = {}  # Episodes in flight are not restored.
     expected = original.algorithm._update(batch, original.timesteps)
 
     restored = Loop(trial, seed=1)

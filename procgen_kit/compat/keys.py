@@ -131,7 +131,7 @@ CONFIG: dict[str, Rule] = {
         """input_evaluation output_compress_columns output_max_file_size postprocess_inputs
         shuffle_buffer_size""",
     ),
-    "batch_mode": Only(("truncate_episodes",), f"Batches have a fixed size. {_STOCK}"),
+    "batch_mode": Inert("an algorithm that learns nothing needs no whole episodes"),
     "exploration_config": Only(
         (*OFF, {"type": "StochasticSampling"}),
         "Actions are sampled; see explore and entropy_coeff.",
@@ -172,7 +172,6 @@ KNOWN_TO_RLLIB = {
 """Keys of CONFIG that RLlib's own algorithms still honour, and are passed as they are."""
 
 _UNUSED = Inert("this model does not use it")
-_NO_MEMORY = "The kit's policies have no memory. Use stacked_procgen_env, or `run: rllib/PPO`."
 MODEL: dict[str, Rule] = {
     "custom_options": Renamed("custom_model_config", "Merged with it if both are given."),
     "custom_preprocessor": Renamed("config.preprocessor"),
@@ -188,7 +187,7 @@ MODEL: dict[str, Rule] = {
         Inert("Atari frames are 4 stacked grey 84 by 84 images"),
         "framestack dim grayscale zero_mean",
     ),
-    **_each(Only(OFF, _NO_MEMORY), "use_lstm use_attention"),
+    "use_attention": Only(OFF, "Use `use_lstm`, `run: GTrXL` or `run: rllib/PPO`."),
     "custom_action_dist": Only(OFF, "Give your algorithm a Policy of its own."),
 }
 

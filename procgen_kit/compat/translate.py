@@ -169,11 +169,15 @@ class _Translation:
         with located(f"{place}custom_model"):
             options = registry.require("models", name or "default").options
         accepted = option_names(options)
+        if model.get("use_lstm"):
+            accepted = [*accepted, "lstm_cell_size", "max_seq_len"]
+        elif "use_lstm" in model:
+            del model["use_lstm"]
         if is_open(options):  # An old model reads these from its model_config.
             own |= {
                 key: model.pop(key)
                 for key in list(model)
-                if isinstance(keys.MODEL.get(key), keys.Inert)
+                if isinstance(keys.MODEL.get(key), keys.Inert) and key not in accepted
             }
         elif is_old:  # Ray 0.8 let a model ignore its options. A near miss is still a typo.
             for key in [

@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from procgen_kit.errors import InputError
 from procgen_kit.trees import Tree
 
 Rows: TypeAlias = NDArray[np.intp]
@@ -90,6 +91,12 @@ class VectorEnv(ABC):
         """An RGB picture of one env, for videos."""
         raise NotImplementedError(f"{type(self).__name__} has no render method")
 
+    def receive(self, message: Mapping[str, Any]) -> None:
+        """Take in an algorithm's `message_for_envs`."""
+        raise InputError(
+            f"the algorithm sets its env's {', '.join(message)}, which this env lacks."
+        )
+
     def close(self) -> None:  # noqa: B027 - optional
         """Release what the envs hold."""
 
@@ -139,6 +146,9 @@ class VectorWrapper(VectorEnv):
 
     def render(self, row: int) -> NDArray[np.uint8]:
         return self.env.render(row)
+
+    def receive(self, message: Mapping[str, Any]) -> None:
+        self.env.receive(message)
 
     def close(self) -> None:
         self.env.close()

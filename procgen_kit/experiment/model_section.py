@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
+from pydantic import PositiveInt
 from torch import nn
 
 from procgen_kit.environments.spaces import examples
-from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.options import Options, option_names, parse_options
@@ -15,6 +19,8 @@ from procgen_kit.plugins.keras_models import KerasEncoder, is_keras
 from procgen_kit.trees import to_tensors
 
 _KEY = "config.model"
+_JOINT_WIDTH = 256
+_LSTM_KEYS = {"use_lstm", "lstm_cell_size", "max_seq_len"}
 
 
 class ModelSection(Options):
@@ -24,6 +30,12 @@ class ModelSection(Options):
     """The model's own options. They may also stand directly under `model`."""
     vf_share_layers: bool | None = None
     """Whether policy and value share one copy of the model. Null shares it for images."""
+    use_lstm: bool = False
+    """Put an LSTM after the model."""
+    lstm_cell_size: PositiveInt = 256
+    """Its width."""
+    max_seq_len: PositiveInt = 20
+    """The steps through which its gradient flows."""
 
 
 def resolve_model(config: LearningConfig) -> dict[str, Any]:
@@ -47,10 +59,42 @@ def resolve_model(config: LearningConfig) -> dict[str, Any]:
         values[key] = section[key]
     place = f"{_KEY}.custom_model_config" if model.custom_model_config else _KEY
     model.custom_model_config = parse_options(plugin.options, values, place).model_dump(mode="json")
-    return model.model_dump()
+    if model.use_lstm and not config.takes_lstm:
+        raise InputError(f"{_KEY}.use_lstm: this algorithm has no memory. PPO and R2D2 have.")
+    if not model.use_lstm and (
+        unused := sorted(model.model_fields_set & _LSTM_KEYS - {"use_lstm"})
+    ):
+        notify(f"These keys have no effect without use_lstm: {', '.join(unused)}.")
+    return model.model_dump(exclude=None if model.use_lstm else _LSTM_KEYS)
 
 
 def make_model(
+    config: LearningConfig, observed: Space[Any], action_space: Space[Any], extra_inputs: int = 0
+) -> nn.Module:
+    is_filtered = config.observation_filter == "MeanStdFilter"
+    normalizer = ObservationNormalizer(observed) if is_filtered else None
+    if not extra_inputs:
+        model = _build(config, observed, action_space)
+        return nn.Sequential(normalizer, model) if normalizer else model
+    if isinstance(observed, Box) and len(observed.shape) == 1:
+        wider = Box(-np.inf, np.inf, (observed.shape[0] + extra_inputs,))
+        return Joined(normalizer or nn.Identity(), _build(config, wider, action_space))
+    head = nn.Sequential(nn.LazyLinear(_JOINT_WIDTH), nn.ReLU())
+    return Joined(make_model(config, observed, action_space), head)
+
+
+class Joined(nn.Module):
+    """Extra inputs join a vector before the model, and any other observation after it."""
+
+    def __init__(self, before: nn.Module, after: nn.Module) -> None:
+        super().__init__()
+        self.before, self.after = before, after
+
+    def forward(self, inputs: tuple[Any, torch.Tensor]) -> Any:
+        return self.after(torch.cat([self.before(inputs[0]), inputs[1]], -1))
+
+
+def _build(
     config: LearningConfig, observation_space: Space[Any], action_space: Space[Any]
 ) -> nn.Module:
     plugin = registry.require("models", config.model["custom_model"] or "default")
@@ -64,6 +108,4 @@ def make_model(
             model = KerasEncoder(model, to_tensors(examples(observation_space, 2)))
         if not isinstance(model, nn.Module):
             raise InputError(f"'{plugin.name}' should be a torch.nn.Module, not {type(model)}.")
-    if config.observation_filter == "MeanStdFilter":
-        return nn.Sequential(ObservationNormalizer(observation_space), model)
     return model

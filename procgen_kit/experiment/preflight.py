@@ -11,16 +11,18 @@ from procgen_kit.errors import InputError, RunError, collecting_notices, describ
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.replay.config import OffPolicyConfig
 from procgen_kit.trees import leaves, to_tensors
 
 _BYTES_BESIDE_AN_OBSERVATION = 64
-_SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor"}
+_SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
+_SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
     """The trials, tried out and fitted to the machine."""
     load_callbacks()
-    tried: dict[str, tuple[int, list[str]]] = {}
+    tried: dict[str, tuple[tuple[int, int], list[str]]] = {}
     prepared = []
     for trial in trials:
         keys = None if trial.config.is_stock else _SHAPING_KEYS  # RLlib checks the rest only here.
@@ -30,19 +32,20 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
             if kind not in tried:
                 with collecting_notices() as notices:
                     tried[kind] = _try_out(trial), notices
-            observation_bytes, notices = tried[kind]
+            sizes, notices = tried[kind]
             prepared.append(fit(trial.with_config(*notices), machine))
-            _check_memory(prepared[-1], observation_bytes, machine)
+            _check_memory(prepared[-1], *sizes, machine)
     return prepared
 
 
-def _check_memory(trial: Trial, observation_bytes: int, machine: Machine) -> None:
+def _check_memory(trial: Trial, observation_bytes: int, frames: int, machine: Machine) -> None:
     config, kept = trial.config, trial.algorithm.observations_kept(trial.config)
     # A remote runner's batch is also in its own memory, in the object store, and then joined.
-    batch = ((config.train_batch_size or 0) + config.num_envs) * (
-        3 if config.num_env_runners else 1
-    )
-    needed = (batch + kept) * (observation_bytes + _BYTES_BESIDE_AN_OBSERVATION)
+    batch = (config.round_length(config.num_envs) + 1) * config.num_envs
+    batch *= 3 if config.num_env_runners else 1
+    frames = frames if isinstance(config, OffPolicyConfig) else 1
+    needed = (batch + kept / frames) * observation_bytes
+    needed += (batch + kept) * _BYTES_BESIDE_AN_OBSERVATION
     if needed > machine.memory:
         cause = (
             f"a buffer of {kept:,}"
@@ -55,8 +58,10 @@ def _check_memory(trial: Trial, observation_bytes: int, machine: Machine) -> Non
         )
 
 
-def _try_out(trial: Trial) -> int:
-    """Returns the size of an observation in bytes."""
+def _try_out(trial: Trial) -> tuple[int, int]:
+    """Returns the size of an observation in bytes, and how many frames are stacked in it."""
+    if getattr(trial.config, "temperature", 1) != 1:
+        raise InputError("config.temperature: is for rollout. Put it under evaluation_config.")
     part = f"the env '{trial.experiment.env}' cannot be made"
     try:
         with closing(trial.make_env([0])) as env, torch.no_grad():
@@ -70,8 +75,17 @@ def _try_out(trial: Trial) -> int:
                 notify("RLlib's own algorithms can pass timesteps_total by up to one iteration.")
             else:
                 policy = trial.make_policy(env.observation_space, env.action_space)
-                policy.act(observations, trial.config.explore)
-            return sum(part[0].nbytes for part in leaves(observations))
+                if (state := policy.initial_state(torch.arange(2))) is None:
+                    policy.act(observations, trial.config.explore)
+                else:
+                    policy.act_with_state(observations, state, trial.config.explore)
+                part = f"{trial.experiment.run} cannot be set up"
+                with torch.enable_grad():
+                    algorithm = trial.algorithm(trial.config, policy, torch.device("cpu"))
+                if message := algorithm.message_for_envs():
+                    env.receive(message)
+            size = sum(part[0].nbytes for part in leaves(observations))
+            return size, getattr(env.observation_space, "frames", 1)
     except (InputError, RunError):
         raise
     except Exception as error:

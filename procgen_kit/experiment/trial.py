@@ -28,7 +28,7 @@ from procgen_kit.seeding import derive_seed
 
 _ONLY_IN_RLLIB = ("APPO", "DreamerV3", "IQL", "MARWIL")
 _ALSO_IN_RLLIB = ("BC", "CQL", "DQN", "IMPALA", "SAC")
-ROLLOUT_KEYS = ("explore", "env_config", "horizon")
+ROLLOUT_KEYS = ("explore", "temperature", "env_config", "horizon")
 
 
 class Experiment(Options):
@@ -122,7 +122,9 @@ class Trial:
 
     def for_rollout(self, changes: Mapping[str, Any]) -> "Trial":
         """With `evaluation_config`, and then `changes`, applied."""
-        config = merged(self.to_dict()["config"], self.config.evaluation_config)
+        config = self.to_dict()["config"]
+        config["explore"] &= self.config.explores_in_rollout
+        config = merged(config, self.config.evaluation_config)
         config = merged(config, changes) | {"evaluation_config": {}}
         return resolve_trial(self.name, self.to_dict() | {"config": config})
 
@@ -156,16 +158,17 @@ class Trial:
         return Renewing(env, renewed, guard)
 
     def task(self, observation_space: Space[Any], action_space: Space[Any]) -> Task:
-        def model() -> nn.Module:
+        def model(extra_inputs: int) -> nn.Module:
             if not isinstance(self.config, LearningConfig):
                 raise InputError("an algorithm that uses a model needs a LearningConfig.")
-            return make_model(self.config, observation_space, action_space)
+            return make_model(self.config, observation_space, action_space, extra_inputs)
 
         return Task(observation_space, action_space, model)
 
     def make_policy(self, observation_space: Space[Any], action_space: Space[Any]) -> Policy:
         task = self.task(observation_space, action_space)
         policy: Policy = self.algorithm.make_policy(self.config, task)
+        vars(policy)["_task"] = task
         return policy.eval()
 
 
@@ -254,6 +257,6 @@ def _with_whole_batch(trial: Trial) -> Trial:
         return trial
     notice = (
         f"train_batch_size {config.train_batch_size:,} is rounded up to {size:,}:"
-        f" {config.num_envs:,} envs play {size // config.num_envs:,} steps each."
+        f" {config.num_envs:,} envs play {-(-size // config.num_envs):,} steps each."
     )
     return trial.with_config(notice, train_batch_size=size)

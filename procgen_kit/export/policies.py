@@ -18,6 +18,7 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.learning.actor_critic import ActorCritic
+from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.extras import import_extra
 from procgen_kit.plugins.keras_models import KerasEncoder, import_keras
 from procgen_kit.trees import leaves, to_tensors, tree_map
@@ -33,15 +34,18 @@ class Logits(nn.Module):
             space = self.policy.observation_space  # type: ignore[assignment]
             if self.policy.is_stateful() or rollout.trial.config.observation_filter != "NoFilter":  # type: ignore[operator, attr-defined]
                 raise InputError("RLlib's policies export only without memory or a filter.")
-        elif not isinstance(self.policy, ActorCritic):
+        elif type(self.policy).forward is nn.Module.forward:
             raise InputError(f"{rollout.trial.experiment.run} has no network to export.")
+        elif rollout.trial.config.model.get("use_lstm") or hasattr(self.policy, "memory"):  # type: ignore[attr-defined]
+            raise InputError("a policy with memory cannot be exported.")
         self.example = to_tensors(examples(space, 2))
 
     def forward(self, *arrays: Tensor) -> Any:
         parts, policy = iter(arrays), self.policy
         observations = tree_map(lambda _: next(parts), self.example)
-        if isinstance(policy, ActorCritic):
-            return policy(observations)[0]
+        if isinstance(policy, Policy):
+            outputs = policy(observations)
+            return outputs[0] if isinstance(outputs, tuple) else outputs
         module: Any = policy
         if hasattr(module, "compute_q_values"):
             return module.compute_q_values({"obs": observations})["qf_preds"]

@@ -1,6 +1,9 @@
 """The base classes of algorithms: a typed config, a policy, and an update."""
 
+import functools
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
@@ -9,14 +12,16 @@ import torch
 
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.learning.curiosity import Curiosity
 from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Policy, Task
-from procgen_kit.learning.schedules import value_at
+from procgen_kit.learning.schedules import Plateau, value_at
 from procgen_kit.trees import take
 
 ConfigT = TypeVar("ConfigT", bound=SamplingConfig)
 LearningConfigT = TypeVar("LearningConfigT", bound=LearningConfig)
+PartT = TypeVar("PartT")
 PolicyT = TypeVar("PolicyT", bound=Policy)
 
 
@@ -38,6 +43,13 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         self.device = device
         self.timesteps = 0
         """Game steps played before the batch in hand. Schedules follow this."""
+        self._timings: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
+
+    @property
+    def task(self) -> Task:
+        """For networks that the policy has no need of, such as critics."""
+        task: Task = vars(self.policy)["_task"]
+        return task
 
     @classmethod
     @abstractmethod
@@ -52,6 +64,30 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def learn(self, batch: Batch) -> dict[str, float]:
         """Improve the policy, and return figures for the results."""
         return {}
+
+    def summarize(self) -> dict[str, float]:
+        """More figures, once an iteration. For an algorithm whose `learn` is called very often."""
+        return {}
+
+    def message_for_envs(self) -> dict[str, Any] | None:
+        """Plain values and arrays, which each runner's env is to `receive` before it next plays."""
+        return None
+
+    def _note_return(self, mean_return: float, timesteps: int) -> None:
+        """After each iteration."""
+
+    def _note_time(self, work: str, steps: int, began: float) -> None:
+        totals = self._timings[f"{work}_steps_per_s"]
+        totals[0] += steps
+        totals[1] += time.perf_counter() - began
+
+    def _speeds(self) -> dict[str, float]:
+        speeds = {name: steps / seconds for name, (steps, seconds) in self._timings.items()}
+        self._timings.clear()
+        return speeds
+
+    def _parts(self, kind: type[PartT]) -> dict[str, PartT]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, kind)}
 
     def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
         self.timesteps = timesteps
@@ -77,9 +113,14 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _restore(self, state: dict[str, Any]) -> None:
         parts = self._stateful_parts()
         for name, value in state.items():
+            if name not in (*parts, *self.saved_attributes, *self.buffer_attributes):
+                continue  # A run that restores another may have turned that part off.
             if name in parts:
                 parts[name].load_state_dict(value)
-            elif torch.is_tensor(current := getattr(self, name)) and current.shape == value.shape:
+            elif (
+                torch.is_tensor(current := getattr(self, name, None))
+                and current.shape == value.shape
+            ):
                 current.detach().copy_(value)  # In place, since an optimiser may hold it.
             else:
                 setattr(self, name, value)
@@ -88,8 +129,8 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
 class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
     """Honours `LearningConfig`.
 
-    `learn` gets clipped and scaled rewards, each `Optimizer` attribute follows `lr`, and the
-    observation filter is kept up to date.
+    `learn` gets clipped and scaled rewards with any bonus, each `Optimizer` attribute follows its
+    `lr`, and the observation filters of all modules are kept up to date.
     """
 
     config_class: ClassVar[type[SamplingConfig]] = LearningConfig
@@ -97,24 +138,41 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
     def __init__(self, config: LearningConfigT, policy: PolicyT, device: torch.device) -> None:
         super().__init__(config, policy, device)
         self._reward_scaler = RewardScaler(config.normalize_rewards_gamma).to(device)
+        self._plateau = Plateau()
+        self._curiosity = config.curiosity and Curiosity(
+            config.curiosity, config, self.task, device
+        )
+
+    def _note_return(self, mean_return: float, timesteps: int) -> None:
+        if options := self.config.lr_on_plateau:
+            limits = options.patience, options.factor, options.min_factor
+            self._plateau.note(mean_return, timesteps, *limits)
 
     def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
-        batch = batch.to(self.device)
-        lr = value_at(self.config.lr, timesteps)
-        for part in vars(self).values():
-            if isinstance(part, Optimizer):
-                part.lr = lr
-        figures = super()._update(replace(batch, rewards=self._shape_rewards(batch)), timesteps)
+        batch, config, factor = batch.to(self.device), self.config, self._plateau.factor
+        for optimizer in self._parts(Optimizer).values():
+            optimizer.lr = factor * value_at(optimizer._schedule, timesteps)
+        figures = {"lr": factor * value_at(config.lr, timesteps)}
+        rewards = self._shape_rewards(batch)
+        if self._curiosity and config.curiosity:
+            bonus = self._curiosity.surprises(batch) * value_at(config.curiosity.coeff, timesteps)
+            rewards, figures["intrinsic_reward"] = rewards + bonus, float(bonus.mean())
+        shaped = batch if rewards is batch.rewards else replace(batch, rewards=rewards)
+        figures |= super()._update(shaped, timesteps)
         # Only now, so that a batch is learnt under the statistics with which it was played.
-        for layer in self.policy.modules():
-            if isinstance(layer, ObservationNormalizer):
-                layer.update(flatten_time(take(batch.observations, slice(-1))))
-        return {"lr": lr, **figures}
+        for layer in self._filters:
+            layer.update(flatten_time(take(batch.observations, slice(-1))))
+        return figures
+
+    @functools.cached_property
+    def _filters(self) -> list[ObservationNormalizer]:
+        layers = torch.nn.ModuleList(self._parts(torch.nn.Module).values()).modules()
+        return [layer for layer in layers if isinstance(layer, ObservationNormalizer)]
 
     def _shape_rewards(self, batch: Batch) -> torch.Tensor:
         rewards, clip = batch.rewards, self.config.clip_rewards
         if clip:
             rewards = rewards.sign() if clip is True else rewards.clamp(-clip, clip)
         if self.config.normalize_rewards:
-            rewards = self._reward_scaler(rewards, batch.ended)
+            rewards = self._reward_scaler(rewards, batch.ended, batch.source)
         return rewards

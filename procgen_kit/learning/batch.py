@@ -26,6 +26,8 @@ class Batch:
     """What the policy recorded with each action."""
     timeout_observations: Tree
     """`[time-outs, ...]`: the last observation of each, in the order of `truncated.nonzero()`."""
+    source: int = 0
+    """Where runners deliver one by one: which it is, and so which batch it continues."""
 
     @property
     def size(self) -> int:
@@ -36,7 +38,23 @@ class Batch:
         return self.terminated | self.truncated
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(**tree_map(lambda tensor: tensor.to(device), vars(self)))
+        if self.rewards.device == device:
+            return self
+        return replace(self, **tree_map(lambda tensor: tensor.to(device), self._tensors()))
+
+    def _tensors(self) -> dict[str, Tree]:
+        return {name: value for name, value in vars(self).items() if name != "source"}
+
+    def next_observations(self) -> Tree:
+        """`[time, env, ...]`: what each transition led to. At a true end, the one that it left."""
+
+        def following(observations: Tensor, at_timeouts: Tensor) -> Tensor:
+            after = observations[1:].clone()
+            after[self.terminated] = observations[:-1][self.terminated]
+            after[self.truncated] = at_timeouts
+            return after
+
+        return tree_map(following, self.observations, self.timeout_observations)
 
     def next_values(self, values: Tensor, value_of: Callable[[Tree], Tensor]) -> Tensor:
         """The value of the state that each transition led to, given `values` of those it left.
@@ -50,7 +68,7 @@ class Batch:
 
     def _first(self, steps: int) -> "Batch":
         return replace(
-            Batch(**take(vars(self), slice(steps))),
+            Batch(**take(self._tensors(), slice(steps))),
             observations=take(self.observations, slice(steps + 1)),
             timeout_observations=take(
                 self.timeout_observations, slice(int(self.truncated[:steps].sum()))
@@ -59,11 +77,11 @@ class Batch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Ray moves arrays through shared memory, whereas it would pickle tensors.
-        return _from_arrays, (to_arrays(vars(self)),)
+        return _from_arrays, (to_arrays(self._tensors()), self.source)
 
 
-def _from_arrays(arrays: Tree) -> Batch:
-    return Batch(**tree_map(torch.tensor, arrays))
+def _from_arrays(arrays: Tree, source: int) -> Batch:
+    return Batch(**tree_map(torch.tensor, arrays), source=source)
 
 
 def join(batches: Sequence[Batch]) -> Batch:
@@ -71,13 +89,21 @@ def join(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     steps = min(len(batch.rewards) for batch in batches)
-    parts = [dict(vars(batch._first(steps))) for batch in batches]
+    parts = [batch._first(steps)._tensors() for batch in batches]
     last = tree_map(lambda *each: torch.cat(each), *(p.pop("timeout_observations") for p in parts))
     times = torch.cat([part["truncated"].nonzero()[:, 0] for part in parts])
     return Batch(
         **tree_map(lambda *each: torch.cat(each, dim=1), *parts),
         timeout_observations=take(last, times.argsort(stable=True)),
     )
+
+
+def chain(batches: Sequence[Batch]) -> Batch:
+    """Several runners' columns of whole episodes, end to end."""
+    parts = [batch._tensors() for batch in batches]
+    for part in parts[:-1]:
+        part["observations"] = take(part["observations"], slice(-1))
+    return Batch(**tree_map(lambda *each: torch.cat(each), *parts))
 
 
 def flatten_time(tree: Tree) -> Tree:

@@ -10,12 +10,36 @@ from procgen_kit.options import Options
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
+class CuriosityOptions(Options):
+    type: Literal["rnd", "icm"] = "rnd"
+    """Random network distillation, or the intrinsic curiosity module."""
+    coeff: Schedule = 0.01
+    """The weight of the bonus, which is in units of its own deviation."""
+    lr: PositiveFloat = 1e-3
+    """Of the bonus's networks."""
+
+
+class PlateauOptions(Options):
+    patience: PositiveInt
+    """Game steps without a new best `episode_reward_mean`."""
+    factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """Then the learning rate is multiplied by this."""
+    min_factor: Fraction = 0.05
+    """It never falls below this share of `lr`."""
+
+
 class SamplingConfig(Options):
     """What any algorithm takes, whether or not it learns."""
 
     is_stock: ClassVar[bool] = False
     """Whether RLlib's own implementation runs it."""
     stock_model_keys: ClassVar[tuple[str, ...]] = ()
+    explores_in_rollout: ClassVar[bool] = True
+    """If false, rollout has `explore: false` unless it is told otherwise."""
+    is_asynchronous: ClassVar[bool] = False
+    """Whether remote runners play on while the learner learns, and deliver one by one."""
+    takes_lstm: ClassVar[bool] = False
+    """Whether the algorithm honours `model.use_lstm`."""
 
     env_config: dict[str, Any] = {}
     """The env's own options."""
@@ -42,7 +66,7 @@ class SamplingConfig(Options):
     clip_actions: bool = True
     """Clip continuous actions to the env's bounds."""
     evaluation_config: dict[str, Any] = {}
-    """Keys of `config` that differ in rollout: `explore`, `env_config` and `horizon`."""
+    """What differs in rollout: `explore`, `temperature`, `env_config` and `horizon`."""
     evaluation_interval: NonNegativeInt | None = None
     """Roll out after every so many iterations, on held-out levels if training has a fixed set."""
     evaluation_duration: PositiveInt = 10
@@ -73,8 +97,12 @@ class SamplingConfig(Options):
     def whole_batch_size(self) -> int:
         """`train_batch_size`, rounded up."""
         fragment = 1 if self.rollout_fragment_length == "auto" else self.rollout_fragment_length
-        unit = fragment * self.num_envs
+        unit = fragment * (self.num_envs_per_env_runner if self.is_asynchronous else self.num_envs)
         return -(-self.train_batch_size // unit) * unit
+
+    def round_length(self, envs: int) -> int:
+        """The steps that each env plays for one call of `learn`, when so many share the work."""
+        return -(-self.train_batch_size // envs)
 
 
 class LearningConfig(SamplingConfig):
@@ -89,7 +117,11 @@ class LearningConfig(SamplingConfig):
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
-    """Adam's learning rate, or a schedule `[[step, value], ...]`."""
+    """Adam's rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
+    lr_on_plateau: PlateauOptions | None = None
+    """Lower the learning rate whenever the return stops rising."""
+    weight_decay: NonNegativeFloat = 0
+    """Above 0, the optimiser is AdamW."""
     adam_epsilon: PositiveFloat = 1e-8
     """Added to the denominator of Adam's step."""
     grad_clip: PositiveFloat | None = None
@@ -104,3 +136,7 @@ class LearningConfig(SamplingConfig):
     """Divide rewards by the deviation of a running discounted return, and clip them to ±10."""
     normalize_rewards_gamma: Fraction = 0.99
     """The discount of that running return."""
+    curiosity: CuriosityOptions | None = None
+    """Add a bonus for novelty to the rewards that are learnt from."""
+    batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
+    """`complete_episodes` plays on until each episode that has begun is over."""

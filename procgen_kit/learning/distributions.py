@@ -18,6 +18,12 @@ class ActionDistribution(ABC):
     """A family of distributions over one action space. Results are `[batch]`, or actions."""
 
     width: int
+    deviations = 0
+    """How many of the parameters, at their end, are the logs of deviations."""
+
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        """The density to the power of one over `temperature`."""
+        return parameters / temperature
 
     @abstractmethod
     def sample(self, parameters: Tensor) -> Tensor: ...
@@ -97,7 +103,11 @@ class Gaussian(ActionDistribution):
     """Independent normals. The parameters are the means, then the logs of the deviations."""
 
     def __init__(self, size: int) -> None:
-        self.width = 2 * size
+        self.width, self.deviations = 2 * size, size
+
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        mean, log_std = parameters.chunk(2, -1)
+        return torch.cat([mean, log_std + math.log(temperature) / 2], -1)
 
     def sample(self, parameters: Tensor) -> Tensor:
         mean, log_std = parameters.chunk(2, -1)

@@ -7,6 +7,7 @@ through its own *lane* of them. The sum is the same gradient, up to rounding.
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from procgen_kit.trees import Tree, take
 Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
 """`loss(module, samples)` returns the mean loss over the samples, and means to report."""
 
+ERRORS = "errors"
+"""A loss may report this for each sample, `[sample]`, instead of as a mean."""
 _ACTIVATION_BYTES = 40 << 20
 """A micro-batch keeps at most this much for its backward pass."""
 _BYTES_WORTH_A_LANE = 4 << 20
@@ -61,14 +64,11 @@ def compute(
     def work(replica: nn.Module, lane: Tensor) -> tuple[list[Tensor], dict[str, Tensor]]:
         total: tuple[list[Tensor], dict[str, Tensor]] | None = None
         for piece in lane.tensor_split(-(-len(lane) // plan.micro_batch_size)):
-            interruption.check()
-            value, report = loss(replica, take(data, piece))
-            share = len(piece) / len(rows)
-            gradients = torch.autograd.grad(value * share, parameters, materialize_grads=True)
-            report = {"total_loss": value, **report}
-            shares = {name: mean.detach() * share for name, mean in report.items()}
+            gradients, report = of_whole(
+                replica, parameters, loss, take(data, piece), len(piece) / len(rows)
+            )
             total = _add(
-                total, (_own(gradients, parameters) if total is None else gradients, shares)
+                total, (own(gradients, parameters) if total is None else gradients, report)
             )
         assert total is not None
         return total
@@ -82,16 +82,41 @@ def compute(
     return functools.reduce(_add, (future.result() for future in futures))
 
 
-def _own(gradients: Sequence[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    """Copies in the parameters' own layout: autograd may return views, or one tensor twice."""
-    return [torch.empty_like(p).copy_(g) for g, p in zip(gradients, parameters, strict=True)]
+def of_whole(
+    module: nn.Module, parameters: list[Tensor], loss: Loss, samples: Tree, share: float = 1
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    """In one piece, which is this share of the minibatch."""
+    interruption.check()
+    value, report = loss(module, samples)
+    report = {name: mean.detach() for name, mean in {"total_loss": value, **report}.items()}
+    if share != 1:
+        value = value * share
+        report = {name: each if name == ERRORS else each * share for name, each in report.items()}
+    return torch.autograd.grad(value, parameters, materialize_grads=True), report
+
+
+def own(gradients: Sequence[Tensor], parameters: list[Tensor]) -> list[Tensor]:
+    """Safe to change in place, and laid out as the parameters are.
+
+    Autograd may return a tensor in another layout, or the same memory twice.
+    """
+    places = Counter(gradient.untyped_storage().data_ptr() for gradient in gradients)
+    return [
+        g
+        if g.stride() == p.stride() and places[g.untyped_storage().data_ptr()] == 1
+        else torch.empty_like(p).copy_(g)
+        for g, p in zip(gradients, parameters, strict=True)
+    ]
 
 
 def _add(total: Any, part: Any) -> tuple[list[Tensor], dict[str, Tensor]]:
     if total is None:
         return part[0], part[1]
     torch._foreach_add_(total[0], list(part[0]))
-    return total[0], {name: value + part[1][name] for name, value in total[1].items()}
+    return total[0], {
+        name: torch.cat([value, part[1][name]]) if name == ERRORS else value + part[1][name]
+        for name, value in total[1].items()
+    }
 
 
 def _saved_bytes(module: nn.Module, loss: Loss, samples: Tree) -> int:

@@ -76,18 +76,18 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.gamma = gamma
         self.moments = RunningMoments()
-        self._returns: Tensor | None = None  # Belongs to episodes in flight, so it is not saved.
+        self._returns: dict[int, Tensor] = {}  # Belongs to episodes in flight, so it is not saved.
 
-    def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
-        """Both are `[time, env]`, and continue the previous call's."""
-        running = self._returns
+    def forward(self, rewards: Tensor, ended: Tensor, source: int = 0) -> Tensor:
+        """Both are `[time, env]`, and continue the previous call's with this `source`."""
+        running = self._returns.get(source)
         if running is None or running.shape != rewards.shape[1:]:
             running = torch.zeros_like(rewards[0])
         returns = torch.empty_like(rewards)
         for time, goes_on in enumerate(~ended):
             returns[time] = self.gamma * running + rewards[time]
             running = returns[time] * goes_on
-        self._returns = running
+        self._returns[source] = running
         self.moments.update(returns.flatten())
         return (rewards / self.moments.deviation).clamp(-_LIMIT, _LIMIT)
 

@@ -9,45 +9,97 @@ from torch import Tensor, nn
 from procgen_kit.learning import gradients, peers
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.gradients import Loss, Plan
-from procgen_kit.trees import Tree
+from procgen_kit.learning.schedules import Schedule, value_at
+from procgen_kit.trees import Tree, leaves
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
     """Trains the parameters of `module`. A `LearningAlgorithm` keeps its `lr` on schedule."""
 
-    def __init__(self, module: nn.Module, config: LearningConfig) -> None:
+    def __init__(
+        self, module: nn.Module, config: LearningConfig, lr: Schedule | None = None
+    ) -> None:
+        """`lr` stands in for the config's."""
         self._module, self._config = module, config
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         self._adam = torch.optim.Adam(self._parameters, eps=config.adam_epsilon, fused=True)
+        self._moments: list[list[Tensor]] = []
+        self._layers = list(module.modules())
+        self._has_own_train = any(type(each).train is not nn.Module.train for each in self._layers)
         self._plans: dict[tuple[Any, int], Plan] = {}
         self._reports: defaultdict[str, list[Tensor]] = defaultdict(list)
-        self.lr = 0.0
+        self._schedule = config.lr if lr is None else lr
+        self.lr = 0.0 if lr is None else value_at(lr, 0)
 
-    def step(self, loss: Loss, data: Tree, rows: Tensor) -> None:
-        """Take one step down `loss(module, samples)`, over the given rows of the tensors `data`.
+    def step(self, loss: Loss, data: Tree, rows: Tensor | None = None) -> Tensor | None:
+        """Take one step down `loss(module, samples)`, over these rows of `data`, or all of it.
 
         `loss` may be called on any part of the rows, and on several parts at once. So it must be a
-        mean over its samples, use the module that it is handed, and change nothing.
+        mean over its samples, use the module that it is handed, and change nothing. If it reports
+        `errors`, one for each sample, those are returned.
         """
-
-        def compute(share: Tensor) -> peers.Sums:
-            plan = self._plan(loss, data, share)
-            return gradients.compute(self._module, self._parameters, loss, data, share, plan)
-
-        self._module.train()
+        self._set_training(True)
         try:
-            sums, report = peers.shared_out(compute, rows)
+            sums, report = self._gradient(loss, data, rows)
         finally:
-            self._module.eval()
-        for parameter, gradient in zip(self._parameters, sums, strict=True):
-            parameter.grad = gradient
-        norm = report["grad_norm"] = nn.utils.get_total_norm(sums, foreach=True)
+            self._set_training(False)
+        norm = report["grad_norm"] = torch.stack(torch._foreach_norm(sums)).norm()
         if self._config.grad_clip is not None:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._config.grad_clip, norm, True)
-        self._adam.param_groups[0].update(lr=self.lr, eps=self._config.adam_epsilon)
-        self._adam.step()
+            torch._foreach_mul_(sums, (self._config.grad_clip / (norm + 1e-6)).clamp(max=1))
+        self._descend(sums)
+        errors = report.pop(gradients.ERRORS, None)
         for name, value in report.items():
             self._reports[name].append(value)
+        return errors
+
+    def _set_training(self, mode: bool) -> None:
+        if self._has_own_train:
+            self._module.train(mode)
+        else:  # The same, in a tenth of the time, which shows beside a small network.
+            for layer in self._layers:
+                vars(layer)["training"] = mode
+
+    def _gradient(self, loss: Loss, data: Tree, rows: Tensor | None) -> peers.Sums:
+        def compute(share: Tensor) -> peers.Sums:
+            plan = self._plan(loss, data, share)
+            if share is everything and plan.lanes == 1 and plan.micro_batch_size >= len(share):
+                sums, report = gradients.of_whole(self._module, self._parameters, loss, data)
+                return gradients.own(sums, self._parameters), report
+            return gradients.compute(self._module, self._parameters, loss, data, share, plan)
+
+        everything = None
+        if rows is None:
+            first = leaves(data)[0]
+            rows = everything = torch.arange(len(first), device=first.device)
+        return peers.shared_out(compute, rows)
+
+    def _descend(self, sums: list[Tensor]) -> None:
+        """Adam's kernel, without the optimiser's bookkeeping, which costs several times more."""
+        if not self._moments:
+            for parameter in self._parameters:
+                state = self._adam.state[parameter]
+                state.setdefault("step", parameter.new_zeros(()))
+                for name in _MOMENTS:
+                    state.setdefault(name, torch.zeros_like(parameter))
+            states = [self._adam.state[parameter] for parameter in self._parameters]
+            self._moments = [[state[name] for state in states] for name in (*_MOMENTS, "step")]
+        first, second, steps = self._moments
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            torch._fused_adamw_(
+                *(self._parameters, sums, first, second, [], steps),
+                lr=self.lr,
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=self._config.weight_decay,
+                eps=self._config.adam_epsilon,
+                amsgrad=False,
+                maximize=False,
+            )
+        for parameter, gradient in zip(self._parameters, sums, strict=True):
+            parameter.grad = gradient
 
     def means(self) -> dict[str, float]:
         """What the steps since the last call reported, with `total_loss` and `grad_norm`."""
@@ -60,9 +112,10 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._adam.load_state_dict(state)
+        self._moments = []
         # Fused Adam walks raw memory, so its moments must be laid out as their parameters are.
         for parameter, moments in self._adam.state.items():
-            for name in ("exp_avg", "exp_avg_sq"):
+            for name in _MOMENTS:
                 moments[name] = torch.empty_like(parameter).copy_(moments[name])
 
     def _plan(self, loss: Loss, data: Tree, rows: Tensor) -> Plan:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, distributed
 
 from procgen_kit.interruption import Interrupted
+from procgen_kit.learning.gradients import ERRORS
 
 Sums = tuple[list[Tensor], dict[str, Tensor]]
 """A gradient, and the means that its loss reports."""
@@ -26,7 +27,8 @@ def shared_out(compute: Callable[[Tensor], Sums], rows: Tensor) -> Sums:
     """`compute(rows)`, with the work split among the learners. If one is interrupted, all are."""
     if not have_peers():
         return compute(rows)
-    mine = rows.tensor_split(distributed.get_world_size())[distributed.get_rank()]
+    rank = distributed.get_rank()
+    mine = rows.tensor_split(distributed.get_world_size())[rank]
     interrupted = torch.zeros((), device=rows.device)
     try:
         gradients, means = compute(mine if len(mine) else rows[:1])
@@ -35,6 +37,13 @@ def shared_out(compute: Callable[[Tensor], Sums], rows: Tensor) -> Sums:
     distributed.all_reduce(interrupted)
     if interrupted:
         raise Interrupted
+    if ERRORS in means:  # Each puts its own in their place, and the sum below gathers them.
+        sizes = [len(part) for part in rows.tensor_split(distributed.get_world_size())]
+        errors, first = rows.new_zeros(len(rows), dtype=torch.float32), sum(sizes[:rank])
+        errors[first : first + len(mine)] = (
+            means[ERRORS][: len(mine)] * len(rows) / max(1, len(mine))
+        )
+        means[ERRORS] = errors
     parts = [*gradients, *means.values()]
     flat = torch.cat([part.reshape(-1) for part in parts]) * (len(mine) / len(rows))
     distributed.all_reduce(flat)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError
-from procgen_kit.trees import Tree, to_tensors
+from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
 
 class Policy(nn.Module, ABC):
@@ -23,6 +23,17 @@ class Policy(nn.Module, ABC):
         `[batch, size]`. The sampler brings them to the env's shape and bounds.
         """
 
+    def initial_state(self, seats: Tensor) -> Tree:
+        """What these envs carry from step to step, as an episode begins. None if nothing.
+
+        `seats` numbers the envs across all runners.
+        """
+        return None
+
+    def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
+        """Called instead of `act` if there is a state. It returns the next state as well."""
+        raise NotImplementedError("a policy with an initial_state needs act_with_state")
+
 
 @dataclass(frozen=True)
 class Task:
@@ -30,12 +41,16 @@ class Task:
 
     observation_space: Space[Any]
     action_space: Space[Any]
-    _make_model: Callable[[], nn.Module]
+    _make_model: Callable[[int], nn.Module]
 
-    def make_encoder(self) -> tuple[nn.Module, int]:
-        """A new copy of the model, which maps observations to `[batch, width]`, and that width."""
-        model = self._make_model()
+    def make_encoder(self, extra_inputs: int = 0) -> tuple[nn.Module, int]:
+        """A new copy of the model, which maps observations to `[batch, width]`, and that width.
+
+        With `extra_inputs` it takes a pair: the observations, and so many numbers beside each.
+        """
+        model = self._make_model(extra_inputs)
         example = to_tensors(examples(self.observation_space, 2))
+        example = (example, torch.zeros(2, extra_inputs)) if extra_inputs else example
         with torch.no_grad():
             features = model.eval()(example)
             _lay_out(model, torch.channels_last)
@@ -55,6 +70,13 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             layer.weight.data = layer.weight.data.clone(memory_format=layout)
+
+
+def over_time(function: Callable[[Tree], Tree], sequences: Tree) -> Any:
+    """Apply a function of `[batch, ...]` to `[batch, time, ...]`."""
+    shape = leaves(sequences)[0].shape[:2]
+    outputs = function(tree_map(lambda part: part.flatten(0, 1), sequences))
+    return tree_map(lambda part: part.unflatten(0, shape), outputs)
 
 
 def frames_to_float(frames: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import itertools
 import math
 from typing import Annotated, Any, TypeAlias
 
-import numpy as np
 from pydantic import BeforeValidator
 
 from procgen_kit.options import unquoted
@@ -16,10 +15,14 @@ def _is_amount(value: Any) -> bool:
 
 def _check(value: Any) -> Any:
     value = unquoted(value)
+    if isinstance(value, dict) and list(value) == ["cosine"] and isinstance(value["cosine"], list):
+        return {"cosine": _check(value["cosine"])}
     if _is_amount(value):
         return value
     if not isinstance(value, list | tuple) or not value:
-        raise ValueError("should be a number of at least 0, or a list [[step, value], ...]")
+        raise ValueError(
+            "should be a number of at least 0, a list [[step, value], ...], or {cosine: list}"
+        )
     for point in value:
         if (
             not isinstance(point, list | tuple)
@@ -32,12 +35,43 @@ def _check(value: Any) -> Any:
     return value
 
 
-Schedule: TypeAlias = Annotated[float | list[tuple[int, float]], BeforeValidator(_check)]
-"""A constant, or `[step, value]` points joined by straight lines and level beyond the ends."""
+_Points: TypeAlias = list[tuple[int, float]]
+Schedule: TypeAlias = Annotated[float | _Points | dict[str, _Points], BeforeValidator(_check)]
+"""A constant, or `[step, value]` points, level beyond the ends.
+
+Straight lines join them, or under the key `cosine` half waves.
+"""
 
 
 def value_at(schedule: Schedule, step: int) -> float:
     if isinstance(schedule, int | float):
         return float(schedule)
-    steps, values = zip(*schedule, strict=True)
-    return float(np.interp(step, steps, values))
+    points = schedule["cosine"] if isinstance(schedule, dict) else schedule
+    if step <= points[0][0]:
+        return float(points[0][1])
+    for (begin, first), (end, last) in itertools.pairwise(points):
+        if step < end:
+            share = (step - begin) / (end - begin)
+            if isinstance(schedule, dict):
+                share = (1 - math.cos(math.pi * share)) / 2
+            return first + share * (last - first)
+    return float(points[-1][1])
+
+
+class Plateau:
+    """A factor that falls each time that a score has set no record for `patience` steps."""
+
+    def __init__(self) -> None:
+        self.factor, self._best, self._since = 1.0, -math.inf, 0
+
+    def note(self, score: float, step: int, patience: int, factor: float, least: float) -> None:
+        if score > self._best:
+            self._best, self._since = score, step
+        elif step - self._since >= patience:
+            self.factor, self._since = max(least, self.factor * factor), step
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

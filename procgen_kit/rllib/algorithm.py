@@ -12,19 +12,20 @@ from torch import Tensor
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError, report
-from procgen_kit.learning.batch import join
+from procgen_kit.learning.batch import Batch, chain, join
 from procgen_kit.rllib.config import DenseConfig
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.kept_run import KeptRun
 from procgen_kit.rllib.learner import DenseLearner
 from procgen_kit.rllib.runner import Order
+from procgen_kit.rllib.sampling import AsynchronousRunners, RemoteRunners
+from procgen_kit.sampling.episodes import EpisodeSampler, sampler_class
 from procgen_kit.sampling.player import Outcome
-from procgen_kit.sampling.sampler import Sample, share_budget
+from procgen_kit.sampling.sampler import Sample
 from procgen_kit.tracking.episodes import EpisodeWindow
 from procgen_kit.trees import to_arrays
 
 T = TypeVar("T")
-_SECONDS_WITHOUT_RUNNERS = 120
 
 
 class DenseAlgorithm(KeptRun):
@@ -41,11 +42,16 @@ class DenseAlgorithm(KeptRun):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
+        self._local_learner: Any = None
         self._episodes = EpisodeWindow(self.trial.config.metrics_num_episodes_for_smoothing)
         self._env_faults = 0
-        runner = self.env_runner_group.local_env_runner
-        if runner and self.learner_group.is_local:
-            runner.policy, runner.device = self._on_learners(lambda it: (it.policy, it.device))
+        group, kind = self.env_runner_group, self.trial.config.is_asynchronous
+        self._remote = (AsynchronousRunners if kind else RemoteRunners)(group, self.trial.config)
+        if self.learner_group.is_local:
+            self._local_learner = self._on_learners(lambda learner: learner)
+        if (runner := group.local_env_runner) and self._local_learner:
+            runner.policy, runner.device = self._local_learner.policy, self._local_learner.device
+        self._steers_envs = self._on_learners(_message) is not None
 
     def step(self) -> dict[str, Any]:
         before = self.timesteps
@@ -55,10 +61,13 @@ class DenseAlgorithm(KeptRun):
         self._is_spent = False
         fault_tolerance = super().step()["fault_tolerance"]
         self._episodes.add(self._outcomes)
-        return self._episodes.results() | {
+        episodes, now = self._episodes.results(), self.timesteps
+        score = episodes["episode_reward_mean"]
+        figures, speeds = self._on_learners(lambda learner: learner.summarize(score, now))
+        return episodes | {
             "timesteps_this_iter": self.timesteps - before,
-            "learners": {DEFAULT_MODULE_ID: self._figures},
-            "timers": self._seconds,
+            "learners": {DEFAULT_MODULE_ID: self._figures | figures},
+            "timers": self._seconds | speeds,
             "fault_tolerance": fault_tolerance | {"num_env_faults": self._env_faults},
             "stop_reason": "timesteps_total" if self._is_spent else None,
         }
@@ -103,58 +112,42 @@ class DenseAlgorithm(KeptRun):
         self._seconds["env_runner_sampling_timer"] += sampled - began
 
         batches = [sample.batch for sample in samples if sample.batch]
-        if batches and not interruption.due():
-            batch, seconds = join(batches), self.keeper.seconds_left
-            del batches, samples
-            sent = batch if self.learner_group.is_local else ray.put(batch)
-            self._figures = self._on_learners(
-                lambda learner: learner.update(batch=sent, timesteps=before, seconds_left=seconds)
-            )
+        del samples
+        if len(batches) > 1 and not self.trial.config.is_asynchronous:
+            is_episodic = sampler_class(self.trial.config) is EpisodeSampler
+            batches = [(chain if is_episodic else join)(batches)]
+        while batches and not interruption.due():
+            self._learn(batches.pop(0), before)
         self._seconds["learner_update_timer"] += time.monotonic() - sampled
 
+    def _learn(self, batch: Batch, timesteps: int) -> None:
+        sent, seconds = batch if self._local_learner else ray.put(batch), self.keeper.seconds_left
+        self._figures = self._on_learners(
+            lambda learner: learner.update(batch=sent, timesteps=timesteps, seconds_left=seconds)
+        )
+
     def _sample(self) -> list[Sample]:
-        config, group = self.trial.config, self.env_runner_group
-        if runner := group.local_env_runner:
-            weights = None if self.learner_group.is_local else to_arrays(self.policy_weights())
-            steps = config.train_batch_size // config.num_envs
-            order = Order(steps, self._budget, self.timesteps, self.keeper.seconds_left, weights)
-            return [runner.sample(order=order)]
-
-        give_up_at = time.monotonic() + _SECONDS_WITHOUT_RUNNERS
-        while not (replies := self._ask(group.healthy_worker_ids())) and not interruption.due():
-            if time.monotonic() > give_up_at:
-                raise RunError(
-                    f"no runner has delivered for {_SECONDS_WITHOUT_RUNNERS} s: they keep dying, or"
-                    " their nodes are gone. With num_env_runners: 0 a crash is easier to see."
-                )
-            time.sleep(0.2)
-            self.restore_env_runners(group)
-        for reply in replies:
-            if isinstance(reply, RunError):
-                raise reply
-        return replies
-
-    def _ask(self, runners: list[int]) -> list[Any]:
-        """The runners that are alive play longer, to make up for any that are not."""
-        if not runners:
-            return []
-        envs_each = self.trial.config.num_envs_per_env_runner
-        steps = -(-self.trial.config.train_batch_size // (len(runners) * envs_each))
-        timesteps, seconds = self.timesteps, self.keeper.seconds_left
-        weights = ray.put(to_arrays(self.policy_weights()))
-
-        def order(share: float) -> Callable[[Any], Sample]:
-            return lambda runner: runner.sample(
-                order=Order(steps, share, timesteps, seconds, ray.get(weights))
-            )
-
-        orders = [order(share) for share in share_budget(self._budget, len(runners), envs_each)]
-        return list(self.env_runner_group.foreach_env_runner(orders, remote_worker_ids=runners))
+        config, runner = self.trial.config, self.env_runner_group.local_env_runner
+        order = Order(
+            config.round_length(config.num_envs),
+            self._budget,
+            self.timesteps,
+            self.keeper.seconds_left,
+            None if runner and self._local_learner else to_arrays(self.policy_weights()),
+            self._on_learners(_message) if self._steers_envs else None,
+        )
+        return [runner.sample(order=order)] if runner else self._remote.sample(order)
 
     def _on_learners(self, function: Callable[[Any], T]) -> T:
         """Calls all, and returns the first one's answer."""
+        if self._local_learner:
+            return function(self._local_learner)
         answers: list[T] = list(map(_value, self.learner_group.foreach_learner(function)))
         return answers[0]
+
+
+def _message(learner: Any) -> dict[str, Any] | None:
+    return learner.algorithm.message_for_envs()  # type: ignore[no-any-return]
 
 
 def _value(reply: Any) -> Any:

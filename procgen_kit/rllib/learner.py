@@ -46,15 +46,25 @@ class DenseLearner(TorchLearner):
             figures: dict[str, float] = self.algorithm._update(batch, timesteps)
         except interruption.Interrupted:
             figures = {}
+        self._check(figures, timesteps)
+        return figures
+
+    def summarize(self, mean_return: float | None, timesteps: int) -> tuple[dict[str, float], ...]:
+        """At an iteration's end: the algorithm's last figures, and the speed of its parts."""
+        figures = self.algorithm.summarize()
+        self._check(figures, self.algorithm.timesteps, self.policy.parameters())
+        if mean_return is not None:
+            self.algorithm._note_return(mean_return, timesteps)
+        return figures, self.algorithm._speeds()
+
+    def _check(self, figures: dict[str, float], timesteps: int, weights: Any = ()) -> None:
         losses = [float(value) for name, value in figures.items() if name.endswith("loss")]
-        is_sound = all(torch.isfinite(weight).all() for weight in self.policy.parameters())
-        if not is_sound or not all(map(math.isfinite, losses)):
+        if not all(map(math.isfinite, losses)) or not all(w.isfinite().all() for w in weights):
             raise RunError(
                 f"the loss stopped being finite after {timesteps:,} steps. That update was not"
                 " saved. Look for NaN in the env's observations and rewards, lower lr, or set"
                 " grad_clip."
             )
-        return figures
 
     def weights(self) -> dict[str, torch.Tensor]:
         return {name: weight.cpu() for name, weight in self.policy.state_dict().items()}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.runtime.workers import join_launch
+from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
 from procgen_kit.sampling.sampler import Sample, Sampler
 from procgen_kit.seeding import derive_seed, seed_process
@@ -33,6 +34,7 @@ class Order:
     timesteps: int
     seconds_left: float
     weights: Tree
+    message: dict[str, Any] | None = None
 
 
 class DenseEnvRunner(EnvRunner):
@@ -54,7 +56,12 @@ class DenseEnvRunner(EnvRunner):
             self._sampler = self._make_sampler(order.timesteps)
         if order.weights is not None and self.policy is not None:
             self.policy.load_state_dict(tree_map(torch.tensor, order.weights))
-        return self._sampler.sample(order.steps, order.budget)
+        if order.message:
+            self._sampler.player.tell(order.message)
+        sample = self._sampler.sample(order.steps, order.budget)
+        if sample.batch and self.worker_index:
+            sample.batch = replace(sample.batch, source=self.worker_index)
+        return sample
 
     def _make_sampler(self, timesteps: int) -> Sampler:
         """Seeds depend on `timesteps`, so that a resumed or replaced runner sees new levels."""
@@ -69,9 +76,8 @@ class DenseEnvRunner(EnvRunner):
         if self.policy is None:
             self.policy = trial.make_policy(env.observation_space, env.action_space).to(self.device)
         callbacks = load_callbacks()
-        return Sampler(
-            Player(env, self.policy, trial.config, self.device, callbacks), callbacks, guard
-        )
+        player = Player(env, self.policy, trial.config, self.device, callbacks, first)
+        return sampler_class(trial.config)(player, callbacks, guard)
 
     def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Returns an error. RLlib would restart the runner instead, and a bug would look hung."""

@@ -33,7 +33,10 @@ _NOT_FOR_FILES = {
     *("sample_collector", "update_worker_filter_stats", "use_worker_filter_stats"),
     *("enable_tf1_exec_eagerly", "sampler_perf_stats_ema_coef", "fake_sampler"),
 }
-_OURS_ALONE = ("adam_epsilon", "micro_batch_size", "normalize_rewards", "normalize_rewards_gamma")
+_OURS_ALONE = (
+    *("adam_epsilon", "micro_batch_size", "normalize_rewards", "normalize_rewards_gamma"),
+    *("lr_on_plateau", "weight_decay", "curiosity"),
+)
 _KEEP_OUR_DEFAULT = {"model", "env_config", "evaluation_config", "num_cpus_per_learner", "seed"}
 
 
@@ -46,6 +49,9 @@ class StockConfig(LearningConfig):
     @property
     def whole_batch_size(self) -> int:
         return self.train_batch_size
+
+    def round_length(self, envs: int) -> int:
+        return -(-(self.train_batch_size or 0) // envs)
 
 
 class StockAlgorithm(Algorithm[Any, Any]):

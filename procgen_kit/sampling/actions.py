@@ -19,7 +19,9 @@ def action_converter(space: Space[Any], config: SamplingConfig) -> Callable[[Tre
 def _converter(space: Any, config: SamplingConfig) -> Callable[[Any], Any]:
     if not isinstance(space, spaces.Box):
         start = getattr(space, "start", 0)
-        return lambda actions: (actions.reshape(-1, *space.shape) + start).astype(space.dtype)
+        return lambda actions: (actions.reshape(len(actions), *space.shape) + start).astype(
+            space.dtype
+        )
 
     stretched = space.bounded_below & space.bounded_above & config.normalize_actions
     low, high = np.where(stretched, space.low, -1.0), np.where(stretched, space.high, 1.0)
@@ -28,7 +30,7 @@ def _converter(space: Any, config: SamplingConfig) -> Callable[[Any], Any]:
     is_float = np.issubdtype(space.dtype, np.floating)
 
     def convert(actions: Any) -> Any:
-        actions = middle + reach * actions.reshape(-1, *space.shape)
+        actions = middle + reach * actions.reshape(len(actions), *space.shape)
         if config.clip_actions:
             actions = actions.clip(space.low, space.high)
         return (actions if is_float else actions.round()).astype(space.dtype)

@@ -1,6 +1,7 @@
 """A policy playing a vector env. Training and rollout both go through here."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.policy import Policy
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.sampling.callbacks import EPISODE_HOOKS, Callbacks, Episode, overrides
-from procgen_kit.trees import Tree, put, take, to_arrays, to_tensors
+from procgen_kit.trees import Tree, put, take, to_arrays, to_tensors, tree_map
 
 
 class Move(NamedTuple):
@@ -131,13 +132,41 @@ class Player(Table):
         config: SamplingConfig,
         device: torch.device,
         callbacks: Callbacks,
+        first_seat: int = 0,
     ) -> None:
         super().__init__(env, config, callbacks)
         self._policy, self._device = policy, device
         self._convert = action_converter(env.action_space, config)
+        self._seats = first_seat + torch.arange(env.num_envs, device=device)
+        self._state = tree_map(_copy, policy.initial_state(self._seats))
+        self._records_levels = False
+
+    def tell(self, message: Mapping[str, Any]) -> None:
+        """An algorithm that steers the env is also told which level each step was in."""
+        self.env.receive(message)
+        self._records_levels = True
+
+    def begin(self, rows: Rows) -> None:
+        super().begin(rows)
+        if self._state is not None:
+            with torch.no_grad():
+                put(self._state, rows, self._policy.initial_state(self._seats[rows]))
 
     def move(self, rows: Rows) -> Move:
+        index, explore = self._index(rows), self._config.explore
         with torch.no_grad():
-            seen = to_tensors(take(self.observations, self._index(rows)), self._device)
-            actions, extras = to_arrays(self._policy.act(seen, self._config.explore))
+            seen = to_tensors(take(self.observations, index), self._device)
+            if self._state is None:
+                actions, extras = self._policy.act(seen, explore)
+            else:
+                state = take(self._state, rows)  # A copy, since the policy may record it.
+                actions, extras, state = self._policy.act_with_state(seen, state, explore)
+                put(self._state, index, state)
+            actions, extras = to_arrays((actions, extras))
+        if self._records_levels and (seeds := self.env._meter.level_seeds) is not None:
+            extras["level_seeds"] = seeds[rows]
         return Move(actions, extras, *self.apply(self._convert(actions), rows))
+
+
+def _copy(state: torch.Tensor | None) -> torch.Tensor | None:
+    return None if state is None else state.detach().clone()

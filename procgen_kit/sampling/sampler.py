@@ -8,7 +8,7 @@ from procgen_kit import interruption
 from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import zeros
-from procgen_kit.environments.vector_env import BudgetSpent
+from procgen_kit.environments.vector_env import BudgetSpent, Rows
 from procgen_kit.learning.batch import Batch
 from procgen_kit.sampling.callbacks import Callbacks, overrides
 from procgen_kit.sampling.player import Move, Outcome, Player
@@ -26,6 +26,16 @@ class Sample:
     """A wrapper needed more game steps than were left, so sampling cannot go on."""
 
 
+def transitions_of(move: Move) -> dict[str, Tree]:
+    return {
+        "actions": move.actions,
+        "rewards": np.asarray(move.step.rewards, np.float32),
+        "terminated": move.step.terminated,
+        "truncated": move.step.truncated,
+        "extras": move.extras,
+    }
+
+
 class _Recorder:
     """The arrays of one batch, allocated once and filled row by row."""
 
@@ -41,13 +51,7 @@ class _Recorder:
         put(self._observations, self.filled, observations)
 
     def record(self, move: Move, observations: Tree) -> None:
-        row = {
-            "actions": move.actions,
-            "rewards": np.asarray(move.step.rewards, np.float32),
-            "terminated": move.step.terminated,
-            "truncated": move.step.truncated,
-            "extras": move.extras,
-        }
+        row = transitions_of(move)
         if self._columns is None:
             self._columns = tree_map(lambda a: np.empty((self.steps, *a.shape), a.dtype), row)
         put(self._columns, self.filled, row)
@@ -76,6 +80,7 @@ class Sampler:
         self._callbacks = callbacks
         self._rows = np.arange(player.env.num_envs)
         self._has_begun = False
+        self._recorder: _Recorder | None = None
 
     def sample(self, steps: int, budget: float) -> Sample:
         """Up to `steps` steps of every env, at a cost of at most `budget` game steps."""
@@ -83,26 +88,36 @@ class Sampler:
         starts = {count: count.total for count in (meter, pools.all_steps)}
         for count in starts:
             count.limit = count.total + budget
-        recorder, faults = None, self._guard.faults if self._guard else 0
+        faults = self._guard.faults if self._guard else 0
         try:
-            if not self._has_begun:
-                self.player.begin(self._rows)
-                self._has_begun = True
-            recorder = _Recorder(self.player, steps)
-            self._fill(recorder, sample.outcomes)
+            self._fill(steps, sample.outcomes)
         except BudgetSpent:
             sample.budget_spent = True
         finally:
             pools.all_steps.limit = np.inf
-        sample.batch = recorder.batch() if recorder else None
+        sample.batch = self._take_batch()
         sample.game_steps = max(count.total - start for count, start in starts.items())
         sample.env_faults = self._guard.faults - faults if self._guard else 0
         if sample.batch and overrides(self._callbacks, "on_sample_end"):
             self._callbacks.on_sample_end(samples=sample.batch)
         return sample
 
-    def _fill(self, recorder: _Recorder, outcomes: list[Outcome]) -> None:
+    def _take_batch(self) -> Batch | None:
+        recorder, self._recorder = self._recorder, None
+        return recorder.batch() if recorder else None
+
+    def _count_finished(self, ended: Rows, outcomes: list[Outcome]) -> None:
+        finished = self.player.outcomes(ended)
+        outcomes += finished
+        if finished and self._guard:
+            self._guard.note_finished_episode()
+
+    def _fill(self, steps: int, outcomes: list[Outcome]) -> None:
         player, meter = self.player, self.player.env._meter
+        if not self._has_begun:
+            player.begin(self._rows)
+            self._has_begun = True
+        recorder = self._recorder = _Recorder(player, steps)
         while recorder.filled < recorder.steps and not interruption.due():
             affordable = int(min(len(self._rows), meter.limit - meter.total))
             if not affordable:
@@ -113,10 +128,7 @@ class Sampler:
             if is_whole:
                 recorder.record(move, player.observations)
             if len(move.ended):
-                finished = player.outcomes(move.ended)
-                outcomes += finished
-                if finished and self._guard:
-                    self._guard.note_finished_episode()
+                self._count_finished(move.ended, outcomes)
                 player.begin(move.ended)
                 if is_whole:
                     recorder.observe(player.observations)

@@ -1,0 +1,62 @@
+"""Distributed distributional DDPG (Barth-Maron et al., 2018)."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from algorithms.actor_critic.critics import Critics
+from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
+from algorithms.q_learning.networks import project
+from procgen_kit.api import PrioritizedOptions, Tree, register_algorithm
+
+
+class D4PGConfig(DDPGConfig):
+    is_asynchronous: ClassVar[bool] = True
+
+    twin_q: Literal[False] = False
+    n_step: PositiveInt = 5
+    replay_buffer_config: PrioritizedOptions = PrioritizedOptions()
+    num_atoms: int = Field(51, ge=2)
+    """The critic learns a distribution of returns on so many points."""
+    v_min: float = -100
+    """The lowest of those points."""
+    v_max: float = 100
+    """The highest."""
+
+    @model_validator(mode="after")
+    def _support_is_a_range(self) -> "D4PGConfig":
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min should be below v_max")
+        return self
+
+
+@register_algorithm("D4PG")
+class D4PG(DDPG[D4PGConfig]):
+    """DDPG with a categorical critic, n-step returns and prioritised replay."""
+
+    config_class = D4PGConfig
+
+    def __init__(
+        self, config: D4PGConfig, policy: DeterministicPolicy, device: torch.device
+    ) -> None:
+        super().__init__(config, policy, device)
+        self.support = torch.linspace(config.v_min, config.v_max, config.num_atoms, device=device)
+
+    def make_critics(self) -> nn.Module:
+        return Critics(self.task, 1, self.policy.size, self.config.num_atoms)
+
+    def targets(self, data: Tree) -> Tensor:
+        seen = data["next_observations"]
+        chances = self.target_critics(seen, self.next_actions(seen))[0].softmax(-1)
+        return project(chances, self.support, data["rewards"], data["discounts"])
+
+    def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        logs = critics(data["observations"], data["actions"])[0].log_softmax(-1)
+        losses, q = -(data["targets"] * logs).sum(-1), logs.detach().exp() @ self.support
+        return (data["weights"] * losses).mean(), {"q_mean": q.mean(), "errors": losses}
+
+    def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        chances = self.critics(observations, policy(observations))[0].softmax(-1)
+        return -(chances @ self.support).mean(), {}

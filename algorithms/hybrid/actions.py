@@ -1,0 +1,43 @@
+"""Hybrid actions: a discrete choice, each with continuous parameters of its own.
+
+The space is `Tuple(Discrete(n), Tuple(n Boxes))`. A Box may be empty.
+"""
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from procgen_kit.api import InputError, Tree
+
+
+class HybridActions(nn.Module):
+    """Goes between that space's actions and one flat vector of all the parameters."""
+
+    owned: Tensor
+    """`[choice, parameter]`: 1 where the parameter belongs to the choice."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        match tuple(space) if isinstance(space, spaces.Tuple) else None:
+            case (spaces.Discrete() as choice, spaces.Tuple() as boxes) if len(
+                boxes
+            ) == choice.n and all(
+                isinstance(box, spaces.Box) and box.is_bounded() for box in boxes
+            ):
+                self.sizes = [spaces.flatdim(box) for box in boxes]
+            case _:
+                raise InputError(
+                    "this algorithm needs hybrid actions, Tuple(Discrete(n), Tuple(n bounded"
+                    f" Boxes)), not {space}."
+                )
+        self.choices, self.size = len(self.sizes), sum(self.sizes)
+        owned = torch.eye(self.choices).repeat_interleave(torch.tensor(self.sizes), 1)
+        self.register_buffer("owned", owned, persistent=False)
+
+    def pack(self, choices: Tensor, parameters: Tensor) -> Tree:
+        return choices, parameters.split(self.sizes, -1)
+
+    def unpack(self, actions: Tree) -> tuple[Tensor, Tensor]:
+        return actions[0], torch.cat(actions[1], -1)

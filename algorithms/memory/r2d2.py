@@ -1,0 +1,183 @@
+"""Recurrent replay DQN (Kapturowski et al., 2019)."""
+
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from algorithms.q_learning.dqn import GreedyPolicy, QLearningConfig
+from algorithms.q_learning.networks import QHead, of_actions
+from procgen_kit.api import (
+    LstmMemory,
+    Memory,
+    OffPolicyAlgorithm,
+    Optimizer,
+    PrioritizedOptions,
+    Replay,
+    Slots,
+    Target,
+    Task,
+    Tree,
+    over_time,
+    register_algorithm,
+    take,
+    tree_map,
+)
+
+_FLOOR = 1e-3
+_SHARE_OF_THE_WORST = 0.9
+
+
+class RecurrentQConfig(QLearningConfig):
+    train_batch_size: PositiveInt = 32
+    """Sequences in each minibatch that is drawn from replay."""
+    n_step: PositiveInt = 5
+    replay_buffer_config: PrioritizedOptions = PrioritizedOptions()
+    hindsight: None = None
+    sequence_length: PositiveInt = 20
+    """The steps of a sequence that are learnt from. Sequences overlap by half."""
+    burn_in: NonNegativeInt = 10
+    """Earlier steps that only warm the memory up, without a gradient."""
+    memory_size: PositiveInt = 256
+    """The width of the memory."""
+    value_rescaling: bool = True
+    """Learn about the square root of the values, so that rewards need no clipping."""
+
+
+class R2D2Config(RecurrentQConfig):
+    residual: bool = False
+    """Also give the head the model's features, past the LSTM."""
+
+
+def squash(values: Tensor) -> Tensor:
+    """From Pohlen et al., 2018."""
+    return values.sign() * ((values.abs() + 1).sqrt() - 1) + _FLOOR * values
+
+
+def unsquash(values: Tensor) -> Tensor:
+    lifted = values.abs() + 1 + _FLOOR
+    root = 2 * lifted / ((1 + 4 * _FLOOR * lifted).sqrt() + 1)  # This form keeps its precision.
+    return values.sign() * (root.square() - 1)
+
+
+def n_step_returns(data: Tree, values: Tensor, gamma: float | Tensor, steps: int) -> Tensor:
+    """`[sequence, time]`. Each stops early, and bootstraps, where its sequence does."""
+    goes_on, returns = data["has_step"].clone(), values
+    goes_on[:, -1] = False
+    for _ in range(steps):
+        ahead = gamma * returns.roll(-1, 1) * ~data["terminated"]
+        returns = torch.where(goes_on, data["rewards"] + ahead, values)
+    return returns
+
+
+class RecurrentQPolicy(GreedyPolicy):
+    stores_state: ClassVar[bool] = True
+
+    def __init__(self, config: RecurrentQConfig, task: Task) -> None:
+        super().__init__(config, task)
+        self.encoder, self.width = task.make_encoder()
+        self.memory, self.residual = self.make_memory(config), getattr(config, "residual", False)
+        width = self.memory.width + self.residual * self.width
+        self.head = QHead(width, self.choices, config.hiddens, config.dueling)
+
+    def make_memory(self, config: Any) -> Memory:
+        return LstmMemory(self.width, config.memory_size)
+
+    def features(self, data: Tree) -> Tensor:
+        features: Tensor = over_time(self.encoder, data["observations"])
+        return features
+
+    def unroll(self, data: Tree, state: Tree) -> tuple[Tensor, Tree]:
+        """`QHead`'s outputs for `[sequence, time]`, and the last state."""
+        features = self.features(data)
+        recalled, state = self.memory(features, state, data.get("starts"))
+        return self.head(torch.cat([recalled, features], -1) if self.residual else recalled), state
+
+    def initial_state(self, seats: Tensor) -> Tree:
+        return self.memory.initial_state(len(seats))
+
+    def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
+        raise NotImplementedError("this policy has a state, so acts by act_with_state")
+
+    def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
+        return self.step({"observations": observations}, state, explore)
+
+    def step(self, data: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
+        outputs, after = self.unroll(tree_map(lambda part: part[:, None], data), state)
+        actions = self.choose(self.head.masked(outputs[:, 0, ..., 0]), self.epsilon, explore)
+        return actions, {"state": state.half()} if self.stores_state else {}, after
+
+
+ConfigT = TypeVar("ConfigT", bound=RecurrentQConfig)
+
+
+@register_algorithm("R2D2")
+class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
+    """DQN with an LSTM, on replayed sequences that start from their stored state."""
+
+    config_class: ClassVar[Any] = R2D2Config
+
+    def __init__(self, config: ConfigT, policy: RecurrentQPolicy, device: torch.device) -> None:
+        super().__init__(config, policy, device)
+        self.optimizer, self.target = Optimizer(policy, config), Target(policy)
+
+    @classmethod
+    def make_policy(cls, config: ConfigT, task: Task) -> RecurrentQPolicy:
+        return RecurrentQPolicy(config, task)
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.config.train_batch_size * self.config.sequence_length
+
+    def make_replay(self, frames: int) -> Replay:
+        stride = -(-self.config.sequence_length // 2)
+        return Replay(self.config.replay_buffer_config, frames, stride, self.config.burn_in)
+
+    def read(self, slots: Slots) -> dict[str, Tree]:
+        config = self.config
+        return self.replay.sequences(slots, config.sequence_length + config.n_step, config.burn_in)
+
+    def gammas(self, data: Tree) -> float | Tensor:
+        return self.config.gamma
+
+    def update(self, data: dict[str, Tree]) -> Tensor | None:
+        weights, stored = data.pop("weights"), data.pop("state", None)
+        first = self.policy.memory.initial_state(len(weights)) if stored is None else stored.float()
+        warm_up, data = (take(data, (slice(None), part)) for part in _halves(self.config.burn_in))
+        with torch.no_grad():
+            state, target_state = (
+                network.unroll(warm_up, first)[1] if self.config.burn_in else first
+                for network in (self.policy, self.target.module)
+            )
+            outputs = self.target.module.unroll(data, target_state)[0]
+        counts = data["has_step"].clone()
+        counts[:, self.config.sequence_length :] = False
+        shares = counts * weights[:, None] / counts.float().mean()
+        more = {"state": state, "target_outputs": outputs, "counts": counts, "shares": shares}
+        return self.optimizer.step(self.loss, data | more)
+
+    def loss(self, policy: RecurrentQPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        config, (outputs, _) = self.config, policy.unroll(data, data["state"])
+        with torch.no_grad():
+            judged = outputs if config.double_q else data["target_outputs"]
+            best = policy.head.masked(judged[..., 0]).argmax(-1)
+            values = of_actions(data["target_outputs"], best).mean((-2, -1))
+            values = unsquash(values) if config.value_rescaling else values
+            targets = n_step_returns(data, values, self.gammas(data), config.n_step)
+            targets = squash(targets) if config.value_rescaling else targets
+        q = of_actions(outputs, data["actions"])[..., 0]
+        errors = (q - targets[..., None]) * data["counts"][..., None]
+        sizes = errors.detach().abs().mean(-1)
+        mean_size = sizes.sum(1) / data["counts"].sum(1)
+        return (data["shares"] * errors.square().mean(-1)).mean() / 2, {
+            "q_mean": q[:, 0].mean(),
+            "errors": mean_size.lerp(sizes.amax(1), _SHARE_OF_THE_WORST),
+        }
+
+    def summarize(self) -> dict[str, float]:
+        return super().summarize() | {"epsilon": self.policy.epsilon}
+
+
+def _halves(burn_in: int) -> tuple[slice, slice]:
+    return slice(burn_in), slice(burn_in, None)

@@ -1,0 +1,14 @@
+# DDPG. The mark is on the mean of the last 10 episodes.
+
+ddpg-pendulum:
+  env: Pendulum-v1
+  run: DDPG
+  stop: {episode_reward_mean: -250, timesteps_total: 60000}
+  config:
+    model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
+    metrics_num_episodes_for_smoothing: 10
+    train_batch_size: 128
+    lr: 1e-3
+    gamma: 0.98
+    tau: 0.01
+    min_sample_timesteps_per_iteration: 400

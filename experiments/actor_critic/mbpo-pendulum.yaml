@@ -1,0 +1,26 @@
+# sac-pendulum.yaml with a model, which lets it take 10 gradient steps for each real one.
+
+mbpo-pendulum:
+  env: Pendulum-v1
+  run: MBPO
+  stop: {episode_reward_mean: -250, timesteps_total: 12000}
+  config:
+    model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
+    metrics_num_episodes_for_smoothing: 10
+    train_batch_size: 128
+    lr: 1e-3
+    gamma: 0.98
+    tau: 0.01
+    min_sample_timesteps_per_iteration: 400
+    initial_alpha: 0.2
+    random_timesteps: 400
+    num_steps_sampled_before_learning_starts: 400
+    training_intensity: 640
+    ensemble_size: 5
+    num_elites: 3
+    dynamics_hiddens: [64, 64]
+    dynamics_lr: 3e-3
+    dynamics_updates: 300
+    dynamics_interval: 200
+    num_rollouts: 10000
+    rollout_length: 3

@@ -1,0 +1,16 @@
+# Two runners that never wait. The return includes the envs that explore most.
+
+apex-cartpole:
+  env: CartPole-v1
+  run: APEX
+  stop: {episode_reward_mean: 195, timesteps_total: 600000}
+  config:
+    model: {fcnet_hiddens: [128], fcnet_activation: relu}
+    hiddens: [128]
+    num_env_runners: 2
+    num_envs_per_env_runner: 8
+    rollout_fragment_length: 16
+    train_batch_size: 128
+    training_intensity: 16
+    lr: 1e-3
+    target_network_update_freq: 1000

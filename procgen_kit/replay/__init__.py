@@ -1,0 +1,1 @@
+"""Replay: storage, ways of drawing from it, and the base class of algorithms that use it."""

@@ -1,0 +1,104 @@
+"""Getting samples from RLlib's runner group: in step with the learner, or without waiting."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from procgen_kit import interruption
+from procgen_kit.errors import RunError
+from procgen_kit.learning.config import SamplingConfig
+from procgen_kit.rllib.runner import Order
+from procgen_kit.sampling.sampler import Sample, share_budget
+
+_SECONDS_WITHOUT_RUNNERS = 120
+_MOST_GAME_STEPS_TO_A_STEP = 8
+
+
+class RemoteRunners:
+    """All runners play one round with the same weights."""
+
+    def __init__(self, group: Any, config: SamplingConfig) -> None:
+        self._group, self._config = group, config
+
+    def sample(self, order: Order) -> list[Sample]:
+        """`order` is for all runners together, and its `steps` are worked out here."""
+        order = replace(order, weights=ray.put(order.weights))
+        give_up_at = time.monotonic() + _SECONDS_WITHOUT_RUNNERS
+        while not (replies := self._ask(order)) and not interruption.due():
+            if self._is_waiting():
+                give_up_at = time.monotonic() + _SECONDS_WITHOUT_RUNNERS
+                continue
+            if time.monotonic() > give_up_at:
+                raise RunError(
+                    f"no runner has delivered for {_SECONDS_WITHOUT_RUNNERS} s: they keep dying, or"
+                    " their nodes are gone. With num_env_runners: 0 a crash is easier to see."
+                )
+            time.sleep(0.2)
+            self._group.probe_unhealthy_env_runners(timeout_seconds=0.2)
+        for reply in replies:
+            if isinstance(reply, RunError):
+                raise reply
+        return replies
+
+    def _is_waiting(self) -> bool:
+        return False
+
+    def _ask(self, order: Order) -> list[Any]:
+        """The runners that are alive play longer, to make up for any that are not."""
+        if not (runners := self._group.healthy_worker_ids()):
+            return []
+        envs_each = self._config.num_envs_per_env_runner
+        steps = self._config.round_length(len(runners) * envs_each)
+        shares = share_budget(order.budget, len(runners), envs_each)
+        calls = [_call(replace(order, steps=steps, budget=share)) for share in shares]
+        return list(self._group.foreach_env_runner(calls, remote_worker_ids=runners))
+
+
+class AsynchronousRunners(RemoteRunners):
+    """Each runner gets its next order as it delivers, and plays on while the learner learns.
+
+    An order holds its share of the budget until it is answered, so the budget is never passed.
+    """
+
+    def __init__(self, group: Any, config: SamplingConfig) -> None:
+        super().__init__(group, config)
+        self._held: dict[int, float] = {}
+
+    def _is_waiting(self) -> bool:
+        return bool(self._held)
+
+    def _ask(self, order: Order) -> list[Any]:
+        self._send(order)
+        replies = self._group.fetch_ready_async_reqs(tags="sample", timeout_seconds=0.005)
+        healthy = self._group.healthy_worker_ids()
+        self._held = {
+            runner: share
+            for runner, share in self._held.items()
+            if runner in healthy and runner not in dict(replies)
+        }
+        samples = [reply for _, reply in replies]
+        if samples and not any(isinstance(sample, RunError) for sample in samples):
+            spent = sum(sample.game_steps for sample in samples)
+            self._send(replace(order, budget=order.budget - spent))
+        return samples
+
+    def _send(self, order: Order) -> None:
+        envs = self._config.num_envs_per_env_runner
+        steps, runners = self._config.round_length(envs), self._config.num_env_runners
+        for runner in self._group.healthy_worker_ids():
+            free = order.budget - sum(self._held.values())
+            if runner in self._held or free <= 0:
+                continue
+            # Enough for a wrapper that skips frames. Near the end, that makes runners take turns.
+            ample = max(_MOST_GAME_STEPS_TO_A_STEP * steps * envs, free // (2 * runners))
+            self._held[runner] = share = min(free, ample) if free < math.inf else 0
+            call = _call(replace(order, steps=steps, budget=share or free))
+            self._group.foreach_env_runner_async(call, tag="sample", remote_worker_ids=[runner])
+
+
+def _call(order: Order) -> Callable[[Any], Sample]:
+    return lambda runner: runner.sample(order=replace(order, weights=ray.get(order.weights)))
