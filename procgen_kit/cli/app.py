@@ -99,6 +99,21 @@ def check(
     check(file, overrides or [], seeds or [], as_json)
 
 
+@app.command("check-env")
+def check_env(
+    name: Annotated[str, typer.Argument(help="What an experiment's `env` would be.")],
+    config: Annotated[str, typer.Option(metavar="JSON", help="Its env_config.")] = "{}",
+    timeout: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", min=0.1, max=86400, help="A longer call counts as a hang."),
+    ] = 60,
+) -> None:
+    """Play an env at random and say what is wrong with it."""
+    from procgen_kit.cli.check_env import check_env
+
+    check_env(name, config, timeout)
+
+
 @app.command()
 def rollout(
     path: flags.CheckpointPath = None,

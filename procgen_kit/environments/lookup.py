@@ -1,5 +1,6 @@
 """What `env` may name: a plug-in, else an EnvPool task, else a Gymnasium id."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Sequence
@@ -52,6 +53,7 @@ def find_env(name: str) -> Plugin:
     raise registry.unknown("envs", name, (*tasks, *gymnasium.registry))
 
 
+@functools.cache  # An Atari spec loads its ROM.
 def _envpool_task(task: str) -> Plugin:
     def make(options: Options, seeds: Sequence[int]) -> EnvPoolEnvs:
         return EnvPoolEnvs(task, options.model_dump(), seeds)

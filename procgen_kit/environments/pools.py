@@ -14,10 +14,16 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from procgen_kit import cpu
-from procgen_kit.environments.spaces import is_image
+from procgen_kit.environments.spaces import FrameStackSpace, is_image
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
-from procgen_kit.errors import RunError
+from procgen_kit.errors import InputError, RunError, suggest
 from procgen_kit.trees import Tree
+
+_NOT_FOR_ATARI = {
+    "reward_clip": "would clip the reported score too. Use config.clip_rewards: true instead.",
+    "episodic_life": "would restart the game at each lost life. Episodes are whole games here.",
+    "zero_discount_on_life_loss": "has no effect here, where episodes are whole games.",
+}
 
 
 class Watcher:
@@ -65,11 +71,44 @@ def import_envpool() -> Any:
     return envpool
 
 
+def family(task: str) -> str:
+    """Such as `atari` or `procgen`."""
+    tasks = import_envpool().registration.registry.specs
+    if task not in tasks:
+        raise InputError(f"EnvPool has no task '{task}'.{suggest(task, tasks)}")
+    return str(tasks[task][0]).removeprefix("envpool.")
+
+
 def task_spec(task: str, settings: Mapping[str, Any]) -> Any:
-    envpool = import_envpool()
-    if envpool.registration.registry.specs[task][0] == "envpool.procgen":
+    if family(task) == "procgen":
         load_qt()
-    return envpool.make_spec(task, **settings)
+    envpool = import_envpool()
+    try:
+        return envpool.make_spec(task, **settings)
+    except TypeError:
+        if unknown := sorted(settings.keys() - envpool.make_spec(task).config._fields):
+            raise InputError(f"EnvPool's {task} has no setting {', '.join(unknown)}.") from None
+        raise
+
+
+def _true_bounds(space: Space[Any]) -> Space[Any]:
+    """Where a task gives no lower bound, EnvPool declares the smallest positive float."""
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
+        return space
+    dtype: Any = space.dtype
+    is_unbounded = np.all(space.low == np.finfo(dtype).tiny)
+    return spaces.Box(-np.inf, np.inf, space.shape, dtype) if is_unbounded else space
+
+
+def _atari_space(config: Any) -> spaces.Box:
+    for key, why in _NOT_FOR_ATARI.items():
+        if getattr(config, key):
+            raise InputError(f"env_config.{key}: {why}")
+    channels = config.stack_num * (1 if config.gray_scale else 3)
+    shape = (config.img_height, config.img_width, channels)
+    if config.stack_num == 1:
+        return spaces.Box(0, 255, shape, np.uint8)
+    return FrameStackSpace(shape, config.stack_num)
 
 
 class EnvPoolEnvs(Simulator):
@@ -78,6 +117,9 @@ class EnvPoolEnvs(Simulator):
     The pool is made on the first reset. With `known_spaces`, for observations and actions, EnvPool
     is not even imported before then, which keeps `procgen-kit check` quick.
     """
+
+    reset_info: Mapping[str, Any]
+    """The `info` of the latest reset, for the envs that it concerned."""
 
     def __init__(
         self,
@@ -88,6 +130,7 @@ class EnvPoolEnvs(Simulator):
     ) -> None:
         watcher.on_made(task, settings)
         self._task, self._settings, self._seeds = task, dict(settings), list(seeds)
+        is_atari = not known_spaces and family(task) == "atari"
         if known_spaces:
             load_qt()
             observed, actions = known_spaces
@@ -96,10 +139,14 @@ class EnvPoolEnvs(Simulator):
                 spec = task_spec(task, settings)
                 observed, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
         self._channels_first = is_image(observed) and np.argmin(observed.shape or ()) == 0
-        if self._channels_first:
+        if is_atari:
+            self._channels_first, observed = True, _atari_space(spec.config)
+        elif self._channels_first:
             channels, *size = observed.shape or ()
             observed = spaces.Box(0, 255, (*size, channels), np.uint8)
-        super().__init__(len(seeds), observed, actions)
+        super().__init__(len(seeds), _true_bounds(observed), actions)
+        if is_atari:
+            self.frames_per_second = 60 / spec.config.frame_skip
 
     @functools.cached_property
     def _pool(self) -> Any:
@@ -116,6 +163,7 @@ class EnvPoolEnvs(Simulator):
 
     def reset(self, rows: Rows) -> Tree:
         observations, info = self._pool.reset(rows.astype(np.int32))
+        self.reset_info = info
         watcher.on_reset(self, rows)
         if "level_seed" in info:
             self._meter.note_levels(rows, info["level_seed"])

@@ -1,7 +1,6 @@
-"""Gymnasium envs, stepped one after another as a vector."""
+"""Gymnasium envs, stepped as a vector: one after another, or each in a process of its own."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from procgen_kit.environments.env_process import EnvProcess
 from procgen_kit.environments.faults import FaultGuard
+from procgen_kit.environments.one_env import draw, reset_env, step_env
 from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import Meter, Rows, Simulator, Step, VectorEnv
 from procgen_kit.errors import InputError
@@ -30,21 +31,38 @@ class Seat:
     """Set by a game that does its own counting."""
     is_new: bool = True
 
+    @property
+    def next_seed(self) -> int | None:
+        """Only the first reset is seeded."""
+        return self.seed if self.is_new else None
+
 
 current_seat: ContextVar[Seat | None] = ContextVar("current_seat", default=None)
 
 
-_use_subprocesses: ContextVar[bool] = ContextVar("use_subprocesses", default=False)
+@dataclass
+class _Request:
+    is_met: bool = False
+
+
+_use_subprocesses: ContextVar[_Request | None] = ContextVar("use_subprocesses", default=None)
 
 
 @contextlib.contextmanager
 def in_subprocesses(wanted: bool) -> Iterator[None]:
     """Decides where the Python envs that are made within the block will run."""
-    token = _use_subprocesses.set(wanted)
+    request = _Request() if wanted else None
+    token = _use_subprocesses.set(request)
     try:
         yield
     finally:
         _use_subprocesses.reset(token)
+    if request and not request.is_met:
+        raise InputError(
+            "config.env_subprocesses is for Python envs, but this is a vector env, which steps all"
+            " its envs in one call. Remove the key, and use num_env_runners for more processes."
+            " For Gymnasium's own version of an EnvPool task, write gymnasium/<id>."
+        )
 
 
 class PythonEnvs(Simulator):
@@ -54,24 +72,36 @@ class PythonEnvs(Simulator):
     def __init__(self, make: Callable[[], gymnasium.Env[Any, Any]], seeds: Sequence[int]) -> None:
         self._make, meter = make, Meter(len(seeds))
         self._seats = [Seat(seed, meter, row) for row, seed in enumerate(seeds)]
-        self._envs = list(map(self._build, self._seats))
-        first, game = self._envs[0], self._seats[0].game
+        first = self.make_one(self._seats[0])
+        game, request = self._seats[0].game, _use_subprocesses.get()
         super().__init__(len(seeds), first.observation_space, first.action_space)
         self._meter = meter
         self.frames_per_second = first.metadata.get("render_fps") or self.frames_per_second
         if game:
             self.score_range, self.frames_per_second = game.score_range, game.frames_per_second
         self._observations = examples(self.observation_space, len(seeds))
+        self._in_subprocesses = request is not None
+        if request:
+            request.is_met = True
+            first.close()  # It has shown the spaces, which shared memory needs before the fork.
+            if game:
+                raise InputError(
+                    "config.env_subprocesses cannot be used with ProcgenEnvWrapper or another"
+                    " OldGymGame, whose steps and score are counted in the runner's process."
+                    " Remove the key, and use num_env_runners for more processes."
+                )
+        self._envs = [] if request else [first]
+        self._envs += map(self._build, self._seats[len(self._envs) :])
 
     def reset(self, rows: Rows) -> Tree:
+        for row in rows.tolist():
+            if isinstance(env := self._envs[row], EnvProcess):
+                env.start_reset(self._seats[row].next_seed)
         for row in rows.tolist():
             outcome = None
             while outcome is None:
                 seat = self._seats[row]
-                reset = functools.partial(
-                    self._envs[row].reset, seed=seat.seed if seat.is_new else None
-                )
-                outcome = self._attempt(row, reset)
+                outcome = self._attempt(row, reset_env, seat.next_seed)
                 seat.is_new = False
             put(self._observations, row, outcome[0])
         return take(self._observations, rows)
@@ -88,15 +118,13 @@ class PythonEnvs(Simulator):
         )
         infos: dict[str, list[Any]] = {}
         for at, row in enumerate(rows.tolist()):
-            outcome = self._attempt(row, self._envs[row].step, take(actions, at))
+            if isinstance(env := self._envs[row], EnvProcess):
+                env.start_step(take(actions, at))
+        for at, row in enumerate(rows.tolist()):
+            outcome = self._attempt(row, step_env, take(actions, at))
             if outcome is None:
                 self._meter.lost.add(row)
                 continue
-            if len(outcome) != 5:
-                raise InputError(
-                    "an env's step should return observation, reward, terminated, truncated and"
-                    f" info, not {len(outcome)} values."
-                )
             observation, rewards[at], terminated[at], truncated[at], info = outcome
             put(self._observations, row, observation)
             for key, value in info.items():
@@ -106,23 +134,18 @@ class PythonEnvs(Simulator):
     def render(self, row: int) -> NDArray[np.uint8]:
         if game := self._seats[row].game:
             return game.render(0)
-        env = self._envs[row]
-        if env.render_mode != "rgb_array":
-            # Switched on only now: some envs draw every step once they are made with a render mode.
-            env.unwrapped.render_mode = "rgb_array"
-        frame: Any = env.render()
-        if frame is None:
-            raise NotImplementedError("its render method returns no picture")
-        return np.asarray(frame)
+        return draw(self._envs[row])
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
-    def _build(self, seat: Seat) -> gymnasium.Env[Any, Any]:
+    def make_one(self, seat: Seat) -> gymnasium.Env[Any, Any]:
+        """As its author wrote it, in this process."""
         token = current_seat.set(seat)
         try:
-            env = self._make()
+            with in_subprocesses(False):
+                env = self._make()
         finally:
             current_seat.reset(token)
         if not isinstance(env, gymnasium.Env):
@@ -132,26 +155,24 @@ class PythonEnvs(Simulator):
             )
         return env
 
-    def _attempt(self, row: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _build(self, seat: Seat) -> gymnasium.Env[Any, Any]:
+        if self._in_subprocesses:
+            return EnvProcess(lambda: self.make_one(seat), self.observation_space, seat.seed)
+        return self.make_one(seat)
+
+    def _attempt(self, row: int, function: Callable[..., Any], argument: Any) -> Any:
         """None if the env failed and has been replaced."""
-        seat = self._seats[row]
+        seat, env = self._seats[row], self._envs[row]
         try:
             if self.guard is None:
-                outcome = function(*arguments)
-            else:
-                outcome = self.guard.call(function, *arguments, is_first=seat.is_new)
+                return function(env, argument)
+            return self.guard.call(function, env, argument, is_first=seat.is_new)
         except Exception as error:
             if self.guard is None:
                 raise
             self.guard.tolerate(error)
             with contextlib.suppress(Exception):
-                self.guard.call(self._envs[row].close)
+                self.guard.call(env.close)
             self._seats[row] = Seat(derive_seed(seat.seed, "renewed"), self._meter, row)
             self._envs[row] = self._build(self._seats[row])
             return None
-        if not isinstance(outcome, tuple | list):
-            raise InputError(
-                "an env's reset should return (observation, info), and its step five values,"
-                f" not a {type(outcome).__name__}."
-            )
-        return outcome

@@ -6,7 +6,11 @@ from typing import Any
 
 from procgen_kit.errors import InputError
 
-_PACKAGES = {"tensorflow": "'keras>=3.10' tensorflow", "onnx": "onnx onnxruntime"}
+_PACKAGES = {
+    "tensorflow": "'keras>=3.10' tensorflow",
+    "onnx": "onnx onnxruntime",
+    "bsuite": "'bsuite>=0.3.6,<0.4'",
+}
 
 
 def import_extra(module: str, extra: str) -> Any:
