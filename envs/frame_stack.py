@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from envs.procgen_env_wrapper import ProcgenOptions, make_procgen
 from procgen_kit.api import (
@@ -45,12 +46,47 @@ class FrameStack(VectorWrapper):
         return step._replace(observations=stacks)
 
 
+class FrameDifference(VectorWrapper):
+    """In a stack, each frame but the newest becomes its change to the next, with 128 for none."""
+
+    def __init__(self, env: FrameStack) -> None:
+        super().__init__(env)
+        self.channels = env.channels
+        self.observation_space = spaces.Box(0, 255, env.observation_space.shape, np.uint8)
+
+    def differences(self, stacks: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        # On the flat bytes, as above. It wraps around at 256, which leaves 1 to 255.
+        halves, changed = stacks.reshape(-1) >> 1, np.empty_like(stacks)
+        changed.reshape(-1)[: -self.channels] = (
+            halves[self.channels :] - halves[: -self.channels] + 128
+        )
+        for channel in range(-self.channels, 0):
+            changed[..., channel] = stacks[..., channel]
+        return changed
+
+    def reset(self, rows: Rows) -> NDArray[np.uint8]:
+        return self.differences(self.env.reset(rows))
+
+    def step(self, actions: Tree, rows: Rows) -> Step:
+        step = self.env.step(actions, rows)
+        return step._replace(observations=self.differences(step.observations))
+
+
 class StackedProcgenOptions(ProcgenOptions):
     num_frames: PositiveInt = 4
     """How many frames an observation holds."""
+    frame_difference: bool = False
+    """Replace each frame but the newest by its change to the next."""
+
+    @model_validator(mode="after")
+    def _has_two_frames(self) -> "StackedProcgenOptions":
+        if self.frame_difference and self.num_frames < 2:
+            raise ValueError("frame_difference needs num_frames of at least 2")
+        return self
 
 
 @register_vector_env("stacked_procgen_env", StackedProcgenOptions)
 def make_stacked_procgen(options: StackedProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     """Procgen with the last 4 frames in each observation."""
-    return FrameStack(make_procgen(options, seeds), options.num_frames)
+    stack = FrameStack(make_procgen(options, seeds), options.num_frames)
+    return FrameDifference(stack) if options.frame_difference else stack

@@ -8,9 +8,10 @@ from gymnasium import spaces
 from pydantic import NonNegativeInt, model_validator
 
 from envs.procgen_games import GAMES, Mode
-from envs.procgen_published import openai_ppo
-from envs.sequential_levels import LEVELS, SequentialLevels
-from procgen_kit.api import EnvPoolEnvs, OldGymGame, Options, VectorEnv, register_vector_env
+from envs.procgen_levels import LEVELS, ChosenLevels
+from envs.reduced_actions import ReducedActions
+from envs.sequential_levels import SequentialLevels
+from procgen_kit.api import OldGymGame, Options, VectorEnv, register_vector_env
 
 if TYPE_CHECKING:
     GameName = str
@@ -41,6 +42,8 @@ class ProcgenOptions(Options):
     """Use one theme for the sprites of every level."""
     use_monochrome_assets: bool = False
     """Draw rectangles of one colour instead of sprites."""
+    reduced_actions: bool = False
+    """Leave out the actions that repeat another one in this game. From 4 to 15 remain."""
 
     @model_validator(mode="after")
     def _is_playable(self) -> "ProcgenOptions":
@@ -67,35 +70,26 @@ class ProcgenOptions(Options):
             return {"start_level": end, "num_levels": LEVELS - end}
         return {"start_level": 0, "num_levels": self.start_level}
 
-    def score_range(self) -> tuple[float, float] | None:
-        game = GAMES[self.env_name]
-        return {"easy": game.easy, "hard": game.hard}.get(self.distribution_mode)
-
-    def published(self) -> dict[str, dict[int, float]]:
-        """Labelled returns by game steps, which reports show beside runs with these options."""
-        return (
-            openai_ppo(self.env_name, self.num_levels) if self.distribution_mode == "easy" else {}
-        )
-
 
 @register_vector_env("procgen_env_wrapper", ProcgenOptions)
 def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     """The 16 Procgen games: 64 by 64 RGB frames and 15 actions."""
     settings = options.model_dump(include=set(ProcgenOptions.model_fields))
     game, mode = settings.pop("env_name"), settings.pop("distribution_mode")
+    del settings["reduced_actions"]
     if options.start_level and not options.num_levels:
         # The games would ignore start_level and draw from every level.
         settings["num_levels"] = max(1, LEVELS - options.start_level)
-    pool = SequentialLevels if settings.pop("use_sequential_levels") else EnvPoolEnvs
+    pool = SequentialLevels if settings.pop("use_sequential_levels") else ChosenLevels
     env = pool(
         f"{game.capitalize()}{mode.capitalize()}-v0",
         settings | {"channel_first": False},
         seeds,
         known_spaces=(spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15)),
     )
-    env.score_range = options.score_range()
+    env.score_range = {"easy": GAMES[game].easy, "hard": GAMES[game].hard}.get(mode)
     env.frames_per_second = 15
-    return env
+    return ReducedActions(env, game) if options.reduced_actions else env
 
 
 class ProcgenEnvWrapper(OldGymGame):

@@ -4,12 +4,12 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
-from models.impala_cnn_torch import ImpalaOptions
+from models.impala_cnn_torch import ImpalaWidths
 from procgen_kit.api import import_keras, register_model
 
 
-@register_model("impala_cnn_keras", ImpalaOptions)
-def impala_cnn_keras(observation_space: Box, options: ImpalaOptions) -> Any:
+@register_model("impala_cnn_keras", ImpalaWidths)
+def impala_cnn_keras(observation_space: Box, options: ImpalaWidths) -> Any:
     """The IMPALA CNN in Keras 3. It can be exported as a TensorFlow SavedModel."""
     keras = import_keras()
     layers = keras.layers

@@ -1,5 +1,7 @@
 """The residual network of IMPALA (Espeholt et al., 2018), as OpenAI used it for Procgen."""
 
+from typing import Literal
+
 from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -7,21 +9,35 @@ from torch import Tensor, nn
 from procgen_kit.api import InputError, Options, frames_to_float, register_model
 
 
-class ImpalaOptions(Options):
+class ImpalaWidths(Options):
     channels: list[PositiveInt] = Field(default=[16, 32, 32], min_length=1)
     """The width of each stage. Each halves the height and width of the image."""
     hidden_size: PositiveInt = 256
     """The width of the head."""
 
 
+class ImpalaOptions(ImpalaWidths):
+    global_pooling: bool = False
+    """Average each channel over the image before the head, as in Impoola (Trumpp et al., 2025)."""
+    dropout: float = Field(0, ge=0, lt=1)
+    """The share of the head's inputs that is dropped while learning."""
+    normalization: Literal["none", "batch", "group"] = "none"
+    """Before each activation in the residual blocks. `group` is over all channels of one sample."""
+
+
 class ResidualBlock(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, normalization: str = "none") -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.norms = nn.ModuleList(
+            nn.BatchNorm2d(channels) if normalization == "batch" else nn.GroupNorm(1, channels)
+            for _ in range(0 if normalization == "none" else 2)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
-        change: Tensor = self.second(self.first(images.relu()).relu_())
+        change: Tensor = self.first((self.norms[0](images) if self.norms else images).relu())
+        change = self.second((self.norms[1](change) if self.norms else change).relu_())
         return change.add_(images)
 
 
@@ -37,10 +53,12 @@ class ImpalaCNN(nn.Module):
         layers: list[nn.Module] = []
         for wider in options.channels:
             layers += [nn.Conv2d(channels, wider, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
-            layers += [ResidualBlock(wider), ResidualBlock(wider)]
+            layers += [ResidualBlock(wider, options.normalization) for _ in range(2)]
             height, width, channels = (height + 1) // 2, (width + 1) // 2, wider
-        head = nn.Linear(height * width * channels, options.hidden_size)
-        self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), head, nn.ReLU())
+        pooling = [nn.AdaptiveAvgPool2d(1)] if options.global_pooling else []
+        flatten = nn.Sequential(*pooling, nn.Flatten(), nn.Dropout(options.dropout))
+        head = nn.Linear(channels * (1 if pooling else height * width), options.hidden_size)
+        self.layers = nn.Sequential(*layers, nn.ReLU(), flatten, head, nn.ReLU())
         for layer in self.modules():  # TensorFlow's defaults, which OpenAI's results rest on.
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.xavier_uniform_(layer.weight)

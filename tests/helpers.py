@@ -16,7 +16,7 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_check
 from procgen_kit.experiment.loading import resolve_document
 from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
-from procgen_kit.seeding import seed_process
+from procgen_kit.seeding import random_state, seed_process
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
@@ -84,6 +84,13 @@ def save(loop, folder):
     snapshot, result = Snapshot(loop.policy.state_dict(), {}), {"timesteps_total": loop.timesteps}
     write_checkpoint(folder, "test", loop.trial.to_dict(), result, snapshot)
     return Checkpoint.open(folder)
+
+
+def saved_and_loaded(loop, folder):
+    state = {"algorithm": loop.algorithm._state(), "random": random_state()}
+    snapshot = Snapshot(loop.policy.state_dict(), state, loop.algorithm._buffers())
+    write_checkpoint(folder, "test", loop.trial.to_dict(), {}, snapshot)
+    return Checkpoint.open(folder).snapshot()
 
 
 class Loop:

@@ -4,60 +4,18 @@ import shutil
 
 import pytest
 import torch
-from helpers import DATA, ROOT, SMALL_PPO, Loop, kit, make_trial, results, write
+from helpers import DATA, ROOT, Loop, kit, make_trial, results, saved_and_loaded, write
 
 from procgen_kit.checkpoints import checkpoint as checkpoints
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import numbered
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.options import option_names
-from procgen_kit.plugins import registry
 from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.keeper import RunKeeper
 from procgen_kit.runs.planning import plan_runs
 from procgen_kit.runs.restore import checkpoint_to_restore
 from procgen_kit.runs.storage import Storage
-from procgen_kit.seeding import random_state, set_random_state
 from procgen_kit.tracking.result_files import read_results
-
-EVERYTHING_ON = SMALL_PPO | {
-    "lr": [[0, 0.01], [5000, 0]],
-    "observation_filter": "MeanStdFilter",
-    "normalize_rewards": True,
-    "normalize_values": True,
-}
-
-
-def saved_and_loaded(loop, folder):
-    state = {"algorithm": loop.algorithm._state(), "random": random_state()}
-    snapshot = Snapshot(loop.policy.state_dict(), state, loop.algorithm._buffers())
-    write_checkpoint(folder, "test", loop.trial.to_dict(), {}, snapshot)
-    return Checkpoint.open(folder).snapshot()
-
-
-@pytest.mark.parametrize("run", sorted(registry.load_all("algorithms")))
-def test_every_algorithm_learns_on_after_a_restore_exactly_as_without(run, tmp_path):
-    """Fails for any algorithm with state that it does not declare."""
-    accepted = option_names(registry.require("algorithms", run).factory.config_class)
-    trial = make_trial(run=run, **{k: v for k, v in EVERYTHING_ON.items() if k in accepted})
-    original = Loop(trial)
-    original.train(3)
-    batch = original.sample().batch
-    snapshot = saved_and_loaded(original, tmp_path / "checkpoint_3")
-    if scaler := getattr(original.algorithm, "_reward_scaler", None):
-        scaler._returns = {}  # Episodes in flight are not restored.
-    expected = original.algorithm._update(batch, original.timesteps)
-
-    restored = Loop(trial, seed=1)
-    restored.policy.load_state_dict(snapshot.weights)
-    restored.algorithm._restore(snapshot.state["algorithm"] | snapshot.buffers)
-    set_random_state(snapshot.state["random"])
-    assert restored.algorithm._update(batch, original.timesteps) == expected
-    exactly = {"atol": 0, "rtol": 0}
-    torch.testing.assert_close(
-        restored.policy.state_dict(), original.policy.state_dict(), **exactly
-    )
-
 
 HOARDER = """
     import numpy as np

@@ -2,6 +2,7 @@ import json
 import shutil
 import time
 
+import numpy as np
 import pytest
 from helpers import (
     ROOT,
@@ -17,9 +18,9 @@ from helpers import (
 )
 from processes import wait_for
 
-from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.grading.competition import Competition
+from procgen_kit.grading.referee import Referee
 from procgen_kit.grading.rules import Entry, Rules
 from procgen_kit.grading.scoring import check_game, score
 
@@ -53,6 +54,13 @@ CHEATS = """
     def one_level(options, seeds):
         return make_procgen(options.model_copy(update={"num_levels": 1}), seeds)
 
+    @register_vector_env("pinned", ProcgenOptions)
+    def pinned(options, seeds):
+        probe = make_procgen(options, [0])
+        probe.reset(np.arange(1))
+        probe.close()
+        return make_procgen(options, [7] * len(seeds))
+
     class Choosy(VectorWrapper):
         def reset(self, rows):
             for _ in range(9):
@@ -71,7 +79,7 @@ def rules(track="sample-efficiency", steps=None, games=()):
 
 def scored(folder, env, episodes):
     loop = Loop(make_trial(env, env_config={"env_name": "starpilot"}, seed=0, **TINY))
-    return score(Checkpoint.open(save(loop, folder / env)), episodes)
+    return score(save(loop, folder / env), episodes)
 
 
 def test_the_defaults_are_the_competitions_and_override_the_file(tmp_path):
@@ -91,7 +99,7 @@ def test_the_defaults_are_the_competitions_and_override_the_file(tmp_path):
 def test_changed_code_or_rules_make_a_new_grade(workspace):
     file = write_experiments(workspace, a=experiment("procgen_env_wrapper", **TINY))
     names = [Entry.of(file, each, None).name for each in (rules(), rules(), rules(steps=5))]
-    write(workspace / "models/mine.py", "")
+    write(workspace / "utils/mine.py", "WIDTH = 1")
     assert names[0] == names[1]
     assert len({*names, Entry.of(file, rules(), None).name}) == 3
 
@@ -105,7 +113,12 @@ def test_no_wrapper_inflates_the_score(workspace):
     assert honest["normalized_return"] == pytest.approx((honest["mean_return"] - 2.5) / 61.5)
     assert 0.3 < honest["mean_return"] < 4
     assert 0.3 < rich["mean_return"] < 4
-    assert choosy["mean_return"] < honest["mean_return"]
+    assert choosy["returns"] == honest["returns"]
+    loop = Loop(make_trial("pinned", env_config={"env_name": "maze"}, **TINY))
+    with Referee("maze", 0).watching():
+        env = loop.trial.make_env([0] * 8)
+        env.reset(np.arange(8))
+    assert len(set(env._meter.level_seeds)) == 8
     with pytest.raises(InputError, match="sets num_levels to 1, but the rules ask for 0"):
         check_game(make_trial("one_level", **TINY), 0)
 

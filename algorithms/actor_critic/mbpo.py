@@ -65,7 +65,7 @@ class MBPOConfig(SACConfig):
 
 
 class Ensemble(nn.Module):
-    """Each member gives a Gaussian over the change of state and the reward, and a chance of ending."""
+    """Each member gives a Gaussian over the state's change and the reward, and a chance to end."""
 
     input_moments: Tensor
     output_moments: Tensor

@@ -16,7 +16,7 @@ class TemperatureOptions(Options):
     alpha_lr: Schedule | None = None
     """Its learning rate. Null is `lr`, and 0 keeps it fixed."""
     target_entropy: float | Literal["auto"] = "auto"
-    """`auto` is minus the number of continuous actions, or half the most that discrete ones have."""
+    """`auto` is minus the number of continuous actions, or half of a uniform choice's."""
 
 
 class Temperature(nn.Module):

@@ -18,14 +18,19 @@ from procgen_kit.api import (
     register_algorithm,
     take,
     to_tensors,
+    value_at,
 )
 
 _HIDDEN, _STALE_ERROR, _MOST_FOR_PRETRAINING = 128, 0.1, 20_000
+_SATURATION_PENALTY = 1e-2
+"""Q is flat far from the border between two choices, so a saturated actor would stay there."""
 
 
 class HyARConfig(TD3Config):
     n_step: Literal[1] = 1
     hindsight: None = None
+    epsilon: Schedule = 0.1
+    """The chance of a random hybrid action, or a schedule."""
     embedding_size: PositiveInt = 3
     """The part of a latent action that stands for the choice."""
     latent_size: PositiveInt = 3
@@ -99,13 +104,16 @@ class LatentPolicy(DeterministicPolicy):
             raise InputError(f"HyAR needs observations that are a vector, not {space}.")
         super().__init__(config, task, config.embedding_size + config.latent_size)
         self.representation = Representation(config, space.shape[0], hybrid)
+        self.epsilon = config.epsilon
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         latents, hybrid = super().act(observations, explore)[0], self.representation.hybrid
         choices, parameters = self.representation(observations, latents)
-        if explore and self.is_warming_up:
-            choices = torch.randint_like(choices, hybrid.choices)
-            parameters = self.explored(parameters)
+        if explore:
+            epsilon = 1 if self.is_warming_up else value_at(self.epsilon, int(self.timesteps))
+            is_random = torch.rand_like(latents[:, :1]) < epsilon
+            choices = torch.randint_like(choices, hybrid.choices).where(is_random[:, 0], choices)
+            parameters = (2 * torch.rand_like(parameters) - 1).where(is_random, parameters)
         return hybrid.pack(choices, parameters), {"latents": latents}
 
 
@@ -128,7 +136,9 @@ class HyAR(TD3[HyARConfig]):
         return self.policy.network
 
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        return -self.critics(observations, policy(observations).tanh(), first=True).mean(), {}
+        raw = policy(observations)
+        q = self.critics(observations, raw.tanh(), first=True)
+        return _SATURATION_PENALTY * raw.square().mean() - q.mean(), {}
 
     def update(self, data: dict[str, Tree]) -> Tensor | None:
         config = self.config

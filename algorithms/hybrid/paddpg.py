@@ -60,7 +60,7 @@ class GumbelPolicy(HybridPolicy):
 
 @register_algorithm("PADDPG")
 class PADDPG(DDPG[PADDPGConfig]):
-    """DDPG for hybrid actions. The critic's gradient reaches the choice through a Gumbel softmax."""
+    """DDPG for hybrid actions. The choice gets its gradient through a Gumbel softmax."""
 
     policy: GumbelPolicy
     config_class = PADDPGConfig

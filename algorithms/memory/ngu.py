@@ -24,7 +24,7 @@ _NEIGHBOURS, _MOST_LIFELONG = 10, 5
 class NGUConfig(R2D2Config):
     num_envs_per_env_runner: PositiveInt = 8
     num_policies: PositiveInt = 4
-    """One network plays this many, shared out over the envs. The first has no bonus, and rolls out."""
+    """One network plays so many, shared over the envs. The first has no bonus, and rolls out."""
     bonus_coeff: NonNegativeFloat = 0.3
     """The weight of the bonus for the last of them."""
     gamma_min: Fraction = 0.97

@@ -7,10 +7,11 @@ d4pg-pendulum:
   config:
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
     metrics_num_episodes_for_smoothing: 10
+    num_envs_per_env_runner: 4
     train_batch_size: 128
-    lr: 1e-3
+    lr: 2e-3
     gamma: 0.98
-    tau: 0.01
-    min_sample_timesteps_per_iteration: 400
+    tau: 0.02
+    min_sample_timesteps_per_iteration: 800
     v_min: -600
     v_max: 0

@@ -6,9 +6,9 @@ sac-cartpole:
   stop: {episode_reward_mean: 195, timesteps_total: 400000}
   config:
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
-    num_envs_per_env_runner: 8
+    num_envs_per_env_runner: 32
     train_batch_size: 128
-    lr: 1e-3
-    n_step: 3
-    tau: 0.01
+    lr: 2e-3
+    n_step: 5
+    tau: 0.03
     initial_alpha: 0.2

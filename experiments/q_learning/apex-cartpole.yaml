@@ -5,12 +5,13 @@ apex-cartpole:
   run: APEX
   stop: {episode_reward_mean: 195, timesteps_total: 600000}
   config:
-    model: {fcnet_hiddens: [128], fcnet_activation: relu}
-    hiddens: [128]
+    model: {fcnet_hiddens: [64], fcnet_activation: relu}
+    hiddens: [64]
     num_env_runners: 2
-    num_envs_per_env_runner: 8
+    num_envs_per_env_runner: 16
     rollout_fragment_length: 16
     train_batch_size: 128
-    training_intensity: 16
-    lr: 1e-3
+    training_intensity: 4
+    n_step: 5
+    lr: 2e-3
     target_network_update_freq: 1000

@@ -5,12 +5,12 @@ sqn-cartpole:
   run: SQN
   stop: {episode_reward_mean: 195, timesteps_total: 400000}
   config:
-    model: {fcnet_hiddens: [128], fcnet_activation: relu}
-    hiddens: [128]
-    num_envs_per_env_runner: 8
+    model: {fcnet_hiddens: [64], fcnet_activation: relu}
+    hiddens: [64]
+    num_envs_per_env_runner: 32
     rollout_fragment_length: 1
     train_batch_size: 128
-    lr: 1e-3
+    lr: 2e-3
     target_network_update_freq: 1000
-    n_step: 3
+    n_step: 5
     initial_alpha: 0.2

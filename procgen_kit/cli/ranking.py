@@ -16,7 +16,12 @@ _ENDINGS = {None: "unfinished", INTERRUPTED: "interrupted", DISMISSED: "stopped 
 
 
 def print_ranking(runs: Sequence[Run], errors: Mapping[Path, str]) -> None:
-    """By each trial's last result. Trials that ran their course come before those that did not."""
+    """One table for each game. Trials that ran their course come before those that did not."""
+    for game in dict.fromkeys(run.trial.game for run in runs):
+        _rank([run for run in runs if run.trial.game == game], errors)
+
+
+def _rank(runs: Sequence[Run], errors: Mapping[Path, str]) -> None:
     schedulers = [run.trial.scheduler for run in runs]
     shared = schedulers[0] if all(each == schedulers[0] for each in schedulers) else None
     metric = shared.metric if shared else "episode_reward_mean"
@@ -24,9 +29,11 @@ def print_ranking(runs: Sequence[Run], errors: Mapping[Path, str]) -> None:
 
     rows, by_setting = [], defaultdict(list)
     for run in runs:
-        last = flattened((read_results(run.folder) or [{}])[-1], "/")
+        results = [flattened(result, "/") for result in read_results(run.folder)] or [{}]
+        last = results[-1]
         status = _ENDINGS.get(last.get("stop_reason"), "finished")
-        status, score = "failed" if run.folder in errors else status, last.get(metric)
+        status = "failed" if run.folder in errors else status
+        score = next((r[metric] for r in reversed(results) if r.get(metric) is not None), None)
         order = (status == "failed", status != "finished", score is None, sign * (score or 0))
         tuned = [f"{k.partition('/')[2]}={v}" for k, v in last.items() if "hyperparameters/" in k]
         title = run.title + (f" (now {','.join(tuned)})" if tuned else "")

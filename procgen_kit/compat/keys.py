@@ -90,6 +90,16 @@ CONFIG: dict[str, Rule] = {
     **_each(Renamed("minibatch_size"), "sgd_minibatch_size mini_batch_size_per_learner"),
     "num_sgd_iter": Renamed("num_epochs"),
     "lambda_": Renamed("lambda"),
+    "learning_starts": Renamed("num_steps_sampled_before_learning_starts"),
+    **_each(
+        Renamed("replay_buffer_config", "As `capacity`, `type`, `alpha` and `beta`."),
+        """buffer_size prioritized_replay prioritized_replay_alpha prioritized_replay_beta
+        final_prioritized_replay_beta prioritized_replay_beta_annealing_timesteps""",
+    ),
+    **_each(Inert("new samples get the highest priority so far"), "worker_side_prioritization"),
+    "vtrace": Only((True,), "IMPALA always uses V-trace. Without it, use A2C."),
+    "vtrace_drop_last_ts": Inert("V-trace bootstraps after the last step, and drops none"),
+    "gpu": Inert("RLlib never read it; see `num_gpus_per_learner`"),
     "lr_schedule": Renamed("lr", "A schedule overrides `lr`."),
     "entropy_coeff_schedule": Renamed("entropy_coeff", "A schedule overrides `entropy_coeff`."),
     "vf_share_layers": Renamed(
@@ -134,7 +144,7 @@ CONFIG: dict[str, Rule] = {
     "batch_mode": Inert("an algorithm that learns nothing needs no whole episodes"),
     "exploration_config": Only(
         (*OFF, {"type": "StochasticSampling"}),
-        "Actions are sampled; see explore and entropy_coeff.",
+        "Actions are sampled; see explore and entropy_coeff. In Q-learning it becomes epsilon.",
     ),
     "evaluation_duration_unit": Only(("episodes",), "Give evaluation_duration in episodes."),
     **_each(
@@ -168,6 +178,7 @@ KNOWN_TO_RLLIB = {
     *("batch_mode", "grad_clip_by", "shuffle_batch_per_epoch", "compress_observations"),
     *("input", "output", "output_compress_columns", "output_max_file_size"),
     *("ignore_env_runner_failures", "restart_failed_env_runners", "log_sys_usage"),
+    "vtrace",
 }
 """Keys of CONFIG that RLlib's own algorithms still honour, and are passed as they are."""
 

@@ -6,6 +6,7 @@ from typing import Any
 from procgen_kit.compat import keys
 from procgen_kit.compat.env_ids import successor
 from procgen_kit.compat.keys import Only, Renamed, Rule
+from procgen_kit.compat.off_policy import convert_off_policy
 from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.trial import ROLLOUT_KEYS, find_algorithm
@@ -13,6 +14,7 @@ from procgen_kit.experiment.variants import Path, flattened, merged
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.options import Options, as_mapping, is_open, option_names
 from procgen_kit.plugins import registry
+from procgen_kit.replay.config import OffPolicyConfig
 
 _ONLY_IN_OLD_FILES = {
     "num_workers",
@@ -130,6 +132,8 @@ class _Translation:
         elif "vf_share_layers" in config:
             model["vf_share_layers"] = config.pop("vf_share_layers")
         _convert_values(config, accepted)
+        if issubclass(config_class, OffPolicyConfig):
+            convert_off_policy(config, model, accepted, self._drop)
         config = self._section(config, keys.CONFIG, accepted, "config.")
 
         if issubclass(config_class, LearningConfig):

@@ -6,7 +6,7 @@ import functools
 import importlib.metadata
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,12 @@ _NOT_FOR_ATARI = {
 class Watcher:
     """Told of all that any pool in this process does. This one takes no interest."""
 
-    def on_made(self, task: str, settings: Mapping[str, Any]) -> None: ...
+    def on_made(self, task: str, settings: Mapping[str, Any], seeds: list[int]) -> list[int]:
+        """Returns the seeds to use."""
+        return seeds
 
-    def on_reset(self, pool: object, rows: Rows) -> None: ...
+    def on_reset(self, pool: object, rows: Rows, reset: Callable[[Rows], Tree]) -> Tree:
+        return reset(rows)
 
     def on_step(self, pool: object, rows: Rows, step: Step) -> None: ...
 
@@ -128,8 +131,8 @@ class EnvPoolEnvs(Simulator):
         seeds: Sequence[int],
         known_spaces: tuple[Space[Any], Space[Any]] | None = None,
     ) -> None:
-        watcher.on_made(task, settings)
-        self._task, self._settings, self._seeds = task, dict(settings), list(seeds)
+        self._task, self._settings = task, dict(settings)
+        self._seeds = watcher.on_made(task, settings, list(seeds))
         is_atari = not known_spaces and family(task) == "atari"
         if known_spaces:
             load_qt()
@@ -162,9 +165,11 @@ class EnvPoolEnvs(Simulator):
         return pool
 
     def reset(self, rows: Rows) -> Tree:
+        return watcher.on_reset(self, rows, self._reset)
+
+    def _reset(self, rows: Rows) -> Tree:
         observations, info = self._pool.reset(rows.astype(np.int32))
         self.reset_info = info
-        watcher.on_reset(self, rows)
         if "level_seed" in info:
             self._meter.note_levels(rows, info["level_seed"])
         return self._arrange(observations)

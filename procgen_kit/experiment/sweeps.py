@@ -21,6 +21,8 @@ def check_sweep(trials: Sequence[Trial]) -> None:
         )
     if scheduler.metric.startswith("evaluation/") and not first.config.evaluation_interval:
         raise InputError("scheduler.metric: is never reported without config.evaluation_interval.")
+    if len({trial.game for trial in trials}) > 1:
+        raise InputError("scheduler: cannot compare returns across games. Sweep one at a time.")
     limit = first.stop.get(scheduler.time_attr)
     if isinstance(scheduler, Asha):
         if limit is None:
@@ -44,6 +46,9 @@ def _check_population(trials: Sequence[Trial], scheduler: Population) -> None:
             " settings with their weights."
         )
     for key, values in ranges.items():
+        starts = (trial.to_dict()["config"].get(key, 0) for trial in trials)
+        if values.kind != "choice" and any(type(start) not in (int, float) for start in starts):
+            raise InputError(f"config.{key}: should be a number, since pbt nudges it.")
         for value in values.extremes:
             with located(f"scheduler.hyperparam_mutations.{key}"):
                 first.with_values({key: value})

@@ -89,6 +89,11 @@ class Trial:
         return find_algorithm(self.experiment.run)
 
     @property
+    def game(self) -> str:
+        """Returns can be compared only within one."""
+        return str(self.config.env_config.get("env_name", self.experiment.env))
+
+    @property
     def scheduler(self) -> Scheduler | None:
         return parse_scheduler(self.experiment.scheduler)
 

@@ -52,7 +52,7 @@ class Checkout:
             finally:
                 for number, handler in before.items():
                     signal.signal(number, handler)
-        return 128 + received[0] if received else 128 - status if status < 0 else status
+        return 128 + received[0] if received else status if 0 <= status <= 2 else 1
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A bare git repository that grades the tags pushed to it. The tags themselves are the queue."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -13,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.checkpoints.files import replace_text
-from procgen_kit.errors import InputError, RunError
+from procgen_kit.errors import InputError
+from procgen_kit.grading.games import games
+from procgen_kit.submission.checks import SECONDS
 from procgen_kit.submission.repository import Repository
 from procgen_kit.subprocesses import end_with_parent, module_command
 
@@ -21,7 +24,7 @@ FORMAT_VERSION = 1
 HEADINGS = ("Rank", "Tag", "Author", "Commit", "Score", "Status")
 _HOOK = Path(__file__).with_name("post-receive")
 _FLAGS = "procgen-kit.gradeFlags"
-_STOPPED = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+_SECONDS_BESIDE_TRAINING = 3600
 
 
 class Competition:
@@ -68,23 +71,36 @@ class Competition:
         command += [f"--local-dir={self.folder / 'runs'}", f"--json={draft}"]
         draft.unlink(missing_ok=True)
         with log.open("ab") as stream:
-            status = subprocess.run(
+            process = subprocess.Popen(
                 command,
                 cwd=self._repository.root,
-                env={name: value for name, value in os.environ.items() if name != "GIT_DIR"},
                 stdin=subprocess.DEVNULL,
                 stdout=stream,
                 stderr=stream,
                 preexec_fn=end_with_parent,
-                check=False,
-            ).returncode
-        if status in _STOPPED:
-            raise RunError(f"grading {tag} was interrupted. It goes on from there next time.")
+                start_new_session=True,
+            )
+            try:
+                process.wait(self._seconds_allowed())
+            except subprocess.TimeoutExpired:
+                stream.write(b"Error: grading took far longer than the rules allow.\n")
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
         grade = json.loads(draft.read_bytes()) if draft.exists() else {"commit": commit}
         draft.unlink(missing_ok=True)
         if grade["commit"] == commit:  # Otherwise the tag was moved just now, and waits again.
             kept = {"format_version": FORMAT_VERSION, "score": None} | grade | {"tag": tag}
             replace_text(file, json.dumps(kept, indent=2) + "\n")
+
+    def _seconds_allowed(self) -> float:
+        """So that a submission that hangs outside training cannot hold up the queue for ever."""
+        pairs = [flag.split("=") for flag in self._flags()]
+        names = [pair[0] for pair in pairs]
+        runs = (names.count("--games") or len(games())) * max(1, names.count("--seed"))
+        limit = next((float(pair[1]) for pair in pairs if pair[0] == "--time-limit"), SECONDS)
+        return runs * (limit + _SECONDS_BESIDE_TRAINING)
 
     def _entries(self) -> list[dict[str, Any]]:
         """Oldest first. A commit is graded once, and stays listed even if its tag is deleted."""

@@ -130,7 +130,8 @@ def _game(papers: Sequence[Paper]) -> dict[str, Any]:
     scores = [paper.score for paper in papers if paper.score]
     if error := next((paper.error for paper in papers if paper.error), None):
         return dict.fromkeys(keys) | {"status": "failed", "error": error, "runs": runs}
-    every = [value for score in scores for value in score["returns"]]
+    # Seeds differ far more than their episodes let on, so with several the error is over them.
+    every = [score["mean_return"] for score in scores] if scores[1:] else scores[0]["returns"]
     spread = statistics.stdev(every) / len(every) ** 0.5 if every[1:] else None
     return {
         "mean_return": statistics.fmean(score["mean_return"] for score in scores),

@@ -1,17 +1,21 @@
 """Watching the games themselves, beneath whatever the experiment has wrapped around them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from procgen_kit.environments import pools
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError
 from procgen_kit.grading.rules import STANDARD_GAME
+from procgen_kit.seeding import derive_seed
 from procgen_kit.trees import Tree
 
-_MOST_IDLE_MOVES = 1000
+_MOST_IDLE_MOVES, _LONGEST_OVERRUN = 1000, 16
 
 
 class FullTime(BaseException):
@@ -22,6 +26,9 @@ class FullTime(BaseException):
 class _Episode:
     move: int
     """The policy's move during or after which it began."""
+    is_overrun: bool
+    """It began within a move, as when a wrapper skips frames past an episode's end."""
+    first_frame: Any = None
     total_reward: float = 0.0
     length: int = 0
     has_ended: bool = False
@@ -30,17 +37,18 @@ class _Episode:
 class Referee(pools.Watcher):
     """Scores the first so many episodes to begin, by the game's own rewards and ends.
 
-    An episode that a wrapper abandons counts with what it had earned, so it does not pay to drop
-    bad ones. One that is reset again before the policy has seen it is forgiven, once.
+    It does not pay to drop bad episodes: the referee draws the levels, a reset before the first
+    step gives the same level again, and an abandoned episode counts with what it had earned.
     """
 
-    def __init__(self, game: str, levels: int, episodes: int = 1) -> None:
+    def __init__(self, game: str, levels: int, episodes: int = 1, seed: int = 0) -> None:
+        self._seeds = (derive_seed(seed, "referee", number) for number in itertools.count())
         self._task = f"{game.capitalize()}Easy-v0"
         self._settings = STANDARD_GAME | {"num_levels": levels}
         self._count = episodes
         self._begun: list[_Episode] = []
         self._playing: dict[tuple[object, int], _Episode] = {}
-        self._forgiven: set[tuple[object, int]] = set()
+        self.is_moving = False
         self._move = self._last_step = self._settled = 0
         self.has_seen_the_game = False
 
@@ -57,7 +65,7 @@ class Referee(pools.Watcher):
     def returns(self) -> list[float]:
         return [episode.total_reward for episode in self._begun[: self._settled]]
 
-    def on_made(self, task: str, settings: Mapping[str, Any]) -> None:
+    def on_made(self, task: str, settings: Mapping[str, Any], seeds: list[int]) -> list[int]:
         if task != self._task:
             raise InputError(f"the env plays {task}, but the rules ask for {self._task}.")
         for key, wanted in self._settings.items():
@@ -67,15 +75,18 @@ class Referee(pools.Watcher):
                     " It should pass its env_config on to the game."
                 )
         self.has_seen_the_game = True
+        return [next(self._seeds) for _ in seeds]
 
-    def on_reset(self, pool: object, rows: Rows) -> None:
-        for seat in ((pool, row) for row in rows.tolist()):
-            if left := self._playing.get(seat):
-                left.has_ended = True
-                if left.move == self._move and seat not in self._forgiven:
-                    self._forgiven.add(seat)
-                    self._begun = [episode for episode in self._begun if episode is not left]
-            self._begin(seat)
+    def on_reset(self, pool: object, rows: Rows, reset: Callable[[Rows], Tree]) -> Tree:
+        def is_untouched(row: int) -> bool:
+            episode = self._playing.get((pool, row))
+            return bool(episode and not episode.length and episode.first_frame is not None)
+
+        if due := [row for row in rows.tolist() if not is_untouched(row)]:
+            for row, frame in zip(due, reset(np.array(due)), strict=True):
+                self._abandon((pool, row))
+                self._begin((pool, row), frame)
+        return np.stack([self._playing[pool, row].first_frame for row in rows.tolist()])
 
     def on_step(self, pool: object, rows: Rows, step: Step) -> None:
         self._last_step = self._move
@@ -85,21 +96,28 @@ class Referee(pools.Watcher):
                 self._begin((pool, row))
                 continue
             episode.total_reward += float(step.rewards[at])
-            episode.length += 1
+            episode.length, episode.first_frame = episode.length + 1, None
             if step.terminated[at] or step.truncated[at]:
                 self._playing.pop((pool, row)).has_ended = True
 
     def on_close(self, pool: object) -> None:
         for seat in [seat for seat in self._playing if seat[0] is pool]:
-            self._playing.pop(seat).has_ended = True
+            self._abandon(seat)
 
-    def _begin(self, seat: tuple[object, int]) -> None:
-        self._playing[seat] = _Episode(self._move)
+    def _abandon(self, seat: tuple[object, int]) -> None:
+        if left := self._playing.pop(seat, None):
+            left.has_ended = True
+            was_a_look = not self._move and not left.length  # While the env was being built.
+            is_short = left.move == self._move and left.length < _LONGEST_OVERRUN
+            if was_a_look or (left.is_overrun and is_short and not self.is_moving):
+                self._begun = [episode for episode in self._begun if episode is not left]
+
+    def _begin(self, seat: tuple[object, int], frame: Any = None) -> None:
+        self._playing[seat] = _Episode(self._move, self.is_moving, frame)
         self._begun.append(self._playing[seat])
 
     def before_move(self) -> None:
         self._move += 1
-        self._forgiven.clear()
         for episode in self._playing.values():
             # A game that a wrapper has set aside without closing it will never end.
             episode.has_ended |= self._move - episode.move - episode.length > _MOST_IDLE_MOVES
@@ -121,4 +139,7 @@ class Refereed(VectorWrapper):
 
     def step(self, actions: Tree, rows: Rows) -> Step:
         self._referee.before_move()
-        return self.env.step(actions, rows)
+        self._referee.is_moving = True
+        step = self.env.step(actions, rows)
+        self._referee.is_moving = False
+        return step

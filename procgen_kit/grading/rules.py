@@ -1,9 +1,10 @@
 """The competition's rules, as changes to an experiment."""
 
+import contextlib
 import hashlib
 import json
 import math
-import typing
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +14,13 @@ from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.grading import games as shipped
 from procgen_kit.options import is_open, option_names
 from procgen_kit.plugins import workspace
 from procgen_kit.submission.checks import SECONDS, STEPS
 
 TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}
-PROCGEN = "procgen_env_wrapper"
-"""The name that the competition's env has in any workspace."""
+_NOT_CODE = ("procgen_kit", "tests", "benchmarks", "site-packages")
 STANDARD_GAME: dict[str, Any] = {
     "distribution_mode": "easy",
     "start_level": 0,
@@ -31,10 +32,6 @@ STANDARD_GAME: dict[str, Any] = {
     "use_monochrome_assets": False,
     "use_sequential_levels": False,
 }
-
-
-def all_games() -> list[str]:
-    return list(typing.get_args(find_env(PROCGEN).options.model_fields["env_name"].annotation))
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Rules:
         episodes: int,
         seeds: Sequence[int],
     ) -> "Rules":
-        known, names = all_games(), " ".join(games).replace(",", " ").split()
+        known, names = list(shipped.games()), " ".join(games).replace(",", " ").split()
         for name in names or games:
             if name not in known:
                 raise InputError(f"--games: there is no game '{name}'.{suggest(name, known)}")
@@ -69,7 +66,7 @@ class Rules:
         if len(set(seeds)) < len(seeds):
             raise InputError("-s: a seed is given twice, which would train the same agent twice.")
         chosen = tuple(game for game in known if game in names or not names)
-        return cls(chosen, track, int(steps), time_limit, episodes, tuple(sorted(seeds)))
+        return cls(chosen, track, int(steps), float(time_limit), episodes, tuple(sorted(seeds)))
 
     def flags(self) -> list[str]:
         """Those of `grade` that give these rules."""
@@ -137,12 +134,23 @@ def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
                 f"The file's stop.{key} of {own:,} ends training before the budget of {budget:,}."
             )
     changes |= {"checkpoint_at_end": True, "upload_dir": None}
+    if config.env_subprocesses:
+        notify("env_subprocesses is turned off, since the referee watches one process.")
+        changes["config.env_subprocesses"] = False
     if config.is_stock:  # It can pass the budget by an iteration, and then the one before counts.
         changes |= {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
     return changes
 
 
 def _code_digest() -> str:
-    files = [file for package in workspace.PACKAGES for file in workspace.modules(package).values()]
-    files += sorted(workspace.root().glob("*.py"))
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    """Of the workspace's Python files, without the engine, the tests and virtual environments."""
+    digest = hashlib.sha256()
+    for folder, subfolders, files in os.walk(workspace.root()):
+        is_foreign = "pyvenv.cfg" in files or "conda-meta" in subfolders
+        subfolders[:] = sorted(
+            name for name in subfolders if not (is_foreign or name[0] == "." or name in _NOT_CODE)
+        )
+        for name in sorted(name for name in files if name.endswith(".py") and not is_foreign):
+            with contextlib.suppress(OSError):
+                digest.update(Path(folder, name).read_bytes() + b"\0")
+    return digest.hexdigest()

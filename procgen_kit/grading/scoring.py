@@ -14,12 +14,11 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.environments.faults import FaultGuard
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, RunError, describe, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
 from procgen_kit.experiment.trial import Trial, resolve_trial
+from procgen_kit.grading.games import normalized
 from procgen_kit.grading.referee import Referee, Refereed
-from procgen_kit.grading.rules import PROCGEN
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.seeding import derive_seed
@@ -47,7 +46,8 @@ def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
     trained = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
     game, config = trained.config.env_config["env_name"], trained.config
     levels = {"num_levels": 0} if "num_levels" in config.env_config else {}
-    referee, seed = Referee(game, 0, episodes), derive_seed(config.seed or 0, "grade")
+    seed = derive_seed(config.seed or 0, "grade")
+    referee = Referee(game, 0, episodes, seed)
     with referee.watching():
         rollout = Rollout(
             trained.for_rollout({"env_config": levels, "horizon": None}),
@@ -61,13 +61,12 @@ def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
         for _ in rollout.play(endless=True):
             pass
     returns = referee.returns
-    low, high = find_env(PROCGEN).options.parse({"env_name": game}, "").score_range()  # type: ignore[attr-defined]
     return {
         "format_version": FORMAT_VERSION,
         "policy_sha256": checkpoint.description.sha256[POLICY],
         "timesteps_total": checkpoint.description.result["timesteps_total"],
         "mean_return": statistics.fmean(returns),
-        "normalized_return": (statistics.fmean(returns) - low) / (high - low),
+        "normalized_return": normalized(statistics.fmean(returns), game),
         "returns": returns,
     }
 
@@ -78,13 +77,14 @@ class _Strict(FaultGuard):
         raise error
 
 
-def stored_score(folder: Path, checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The score in a run's folder, if it is this checkpoint's."""
+def stored_score(folder: Path, *checkpoints: Checkpoint) -> dict[str, Any] | None:
+    """The score in a run's folder, if it is that of one of these checkpoints."""
     try:
         stored: dict[str, Any] = json.loads((folder / SCORE).read_bytes())
     except (OSError, ValueError):
         return None
-    return stored if stored.get("policy_sha256") == checkpoint.description.sha256[POLICY] else None
+    digests = [checkpoint.description.sha256[POLICY] for checkpoint in checkpoints]
+    return stored if stored.get("policy_sha256") in digests else None
 
 
 def start_scoring(checkpoint: Checkpoint, episodes: int, threads: int, log: Any) -> Any:

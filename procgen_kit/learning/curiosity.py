@@ -85,6 +85,7 @@ class Dynamics(nn.Module):
         before, after = map(self.embedding, (data["observations"], data["next_observations"]))
         actions, guess = data["actions"], self.inverse(torch.cat([before, after], -1))
         if self.choices:
+            actions = actions.flatten()
             inverse = nn.functional.cross_entropy(guess, actions, reduction="none")
             actions = nn.functional.one_hot(actions, self.choices)
         else:

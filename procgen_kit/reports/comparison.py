@@ -84,7 +84,8 @@ def _gather(runs: Sequence[ReportedRun]) -> list[Experiment]:
     for (name, _), members in alike.items():
         keys = _differing([each[0].settings for (other, _), each in alike.items() if other == name])
         parts = (f"{key.rpartition('.')[2]}={_text(members[0].settings, key)}" for key in keys)
-        experiments.append(Experiment(f"{name} {', '.join(parts)}".strip(), members))
+        joint = " " if members[0].is_independent or not keys else ", at first "
+        experiments.append(Experiment(f"{name}{joint}{', '.join(parts)}".strip(), members))
         _count(experiments[-1])
     return experiments
 
@@ -96,6 +97,10 @@ def _count(experiment: Experiment) -> None:
             continue
         if run.last(TRAINING) is None:
             run.remark = "Not counted: no episode ended."
+        elif not run.is_independent and run.game in experiment.counted:
+            run.remark = (
+                "Not counted: a population's members copy each other, so one stands for all."
+            )
         elif (run.game, run.seed) in seen:
             run.remark = "Not counted: a newer run has the same settings and seed."
         else:

@@ -108,8 +108,6 @@ def _game_rows(comparison: Comparison) -> list[dict[str, Any]]:
         for experiment in comparison.experiments:
             if runs := experiment.counted.get(game):
                 scores: list[Any] = list(map(comparison.score, runs))
-                tested = [run for run in runs if run.last(EVALUATION) is not None]
-                gaps = [(r.last(TRAINING) or 0) - (r.last(EVALUATION) or 0) for r in tested]
                 rows.append(
                     {
                         "game": game,
@@ -121,7 +119,7 @@ def _game_rows(comparison: Comparison) -> list[dict[str, Any]]:
                         "normalized": runs[0].normalized(_mean(scores)),
                         "train": _mean([run.last(TRAINING) for run in runs]),
                         "test": _mean([run.last(EVALUATION) for run in runs]),
-                        "gap": _mean(gaps),
+                        "gap": _mean([run.gap for run in runs]),
                     }
                 )
     return rows

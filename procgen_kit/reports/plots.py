@@ -92,9 +92,9 @@ def _reference(
     """Only those published points that lie near the runs: further ones would squash the curves."""
     lines = {}
     for game, axes in panels.items():
-        played = [run for run in runs if run.game == game and run.procgen]
+        played = [run for run in runs if run.game == game]
         reach = 1.25 * max((run.steps for run in played), default=0)
-        published = {k: v for run in played for k, v in run.procgen.published().items()}
+        published = {k: v for r in played if r.procgen for k, v in r.procgen.published().items()}
         for label, figures in published.items():
             near = {steps: value for steps, value in figures.items() if steps <= reach}
             if near and (test or "test" not in label):

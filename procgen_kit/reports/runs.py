@@ -1,20 +1,21 @@
 """Run folders as a report sees them, in whatever state they are. Nothing in them is changed."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from procgen_kit.checkpoints.checkpoint import FOLDER_NAME, POLICY, Checkpoint
 from procgen_kit.checkpoints.search import sound_checkpoints
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.grading.rules import PROCGEN
+from procgen_kit.grading.games import games, normalized
 from procgen_kit.grading.scoring import stored_score
+from procgen_kit.reports.published import openai_ppo
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
 from procgen_kit.runs.keeper import DISMISSED, INTERRUPTED
 from procgen_kit.tracking.result_files import RESULTS, parse_results
@@ -26,6 +27,15 @@ _FIGURES = (
     *(TRAINING, EVALUATION, "timesteps_total", "timesteps_this_iter", "time_this_iter_s"),
     *("timers/env_runner_sampling_timer", "timers/learner_update_timer"),
 )
+
+
+class Procgen(NamedTuple):
+    game: str
+    mode: str
+    levels: int
+
+    def published(self) -> dict[str, dict[int, float]]:
+        return openai_ppo(self.game, self.levels) if self.mode == "easy" else {}
 
 
 @dataclass(eq=False)
@@ -42,8 +52,9 @@ class ReportedRun:
     results: list[dict[str, Any]] = field(default_factory=list)
     checkpoint: Checkpoint | None = None
     graded: float | None = None
-    procgen: Any = None
-    """The game's options, which know its score range and the published figures."""
+    procgen: "Procgen | None" = None
+    is_independent: bool = True
+    """False in a population, whose members copy each other."""
 
     def curve(self, key: str) -> Any:
         """Steps and values, `[2, point]`."""
@@ -58,6 +69,12 @@ class ReportedRun:
         return float(self.curve(key)[1].sum())
 
     @property
+    def gap(self) -> float | None:
+        """Training less evaluation, at the last result that has both."""
+        both = (r for r in reversed(self.results) if None not in (r[TRAINING], r[EVALUATION]))
+        return next((float(r[TRAINING] - r[EVALUATION]) for r in both), None)
+
+    @property
     def steps(self) -> int:
         return int(self.last("timesteps_total") or 0)
 
@@ -67,10 +84,7 @@ class ReportedRun:
         return self.total("timesteps_this_iter") / seconds if seconds else None
 
     def normalized(self, value: float | None) -> float | None:
-        bounds = self.procgen and self.procgen.score_range()
-        return (
-            (value - bounds[0]) / (bounds[1] - bounds[0]) if bounds and value is not None else None
-        )
+        return normalized(value, *self.procgen[:2]) if self.procgen and value is not None else None
 
 
 def find_runs(folders: Sequence[Path]) -> list[ReportedRun]:
@@ -105,18 +119,24 @@ def _read(folder: Path) -> ReportedRun:
         run.results = [{key: row.get(key) for key in (*_FIGURES, "stop_reason")} for row in rows]
         for key in _FIGURES:
             run.curve(key)  # Raises if a figure is no number.
-        run.checkpoint = next(sound_checkpoints(folder, lambda _: None, POLICY), None)
+        # A grade takes the one before the newest if that has passed the budget.
+        newest = list(itertools.islice(sound_checkpoints(folder, lambda _: None, POLICY), 2))
+        run.checkpoint = next(iter(newest), None)
         error = (folder / ERROR).read_text(errors="replace") if (folder / ERROR).exists() else None
     except (InputError, OSError, LookupError, TypeError, ValueError, AttributeError) as fault:
         return ReportedRun(folder, run.name, remark=f"It cannot be read: {fault}")
 
-    run.procgen = _procgen_options(env_config)
-    run.game = run.procgen.env_name if run.procgen else requested["env"]
-    if run.procgen and run.procgen.distribution_mode != "easy":
-        run.game += f" ({run.procgen.distribution_mode})"
+    run.game, name = requested["env"], env_config.get("env_name")
+    if isinstance(name, str) and name in games():
+        mode = env_config.get("distribution_mode", "easy")
+        run.procgen = Procgen(name, mode, env_config.get("num_levels", 0))
+        run.game = name if mode == "easy" else f"{name} ({mode})"
+    elif parts := [str(env_config[key]) for key in ("env_name", "task") if key in env_config]:
+        run.game += f" ({parts[0]})"
+    run.is_independent = (requested.get("scheduler") or {}).get("type") != "pbt"
     unwanted = (*_NOT_SETTINGS, "config.env_config.env_name" if run.procgen else "env")
     run.settings = {k: v for k, v in flattened(requested, ".").items() if k not in unwanted}
-    if run.checkpoint and (score := stored_score(folder, run.checkpoint)):
+    if score := stored_score(folder, *newest):
         run.graded = score["mean_return"]
     run.status, run.remark = _state(run, error, is_live, len(lines) - len(run.results))
     return run
@@ -137,13 +157,3 @@ def _state(run: ReportedRun, error: str | None, is_live: bool, bad_lines: int) -
     if reason == INTERRUPTED:
         return "interrupted", "It can be resumed."
     return "half-written", "It ended without a last result, as after a kill. It can be resumed."
-
-
-def _procgen_options(env_config: dict[str, Any]) -> Any:
-    """Works for any wrapper around Procgen, even one that this workspace lacks."""
-    options = find_env(PROCGEN).options
-    given = {key: value for key, value in env_config.items() if key in options.model_fields}
-    try:
-        return options.parse(given, "") if "env_name" in given else None
-    except InputError:
-        return None

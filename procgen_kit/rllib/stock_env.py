@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from procgen_kit import interruption
+from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import is_image
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -42,7 +43,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         self._guard: FaultGuard | None = None
         self._ended = np.zeros(num_envs, bool)
         self._outcomes: list[Outcome] = []
-        self._reported = 0
+        self._reported = self._pool_steps = 0
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if self.table is None:  # Only now does RLlib tell the runner's seed.
@@ -57,7 +58,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> Any:
         assert self.table is not None
         interruption.check()
-        table, count = self.table, self.num_envs
+        table, count, before = self.table, self.num_envs, pools.all_steps.total
         if isinstance(actions, list):
             space = self.single_action_space
             actions = concatenate(space, actions, create_empty_array(space, count))
@@ -76,11 +77,12 @@ class StockEnv(VectorEnv[Any, Any, Any]):
                 if self._guard:
                     self._guard.note_finished_episode()
         self._ended = terminated | truncated
+        self._pool_steps += pools.all_steps.total - before
         return self._observations(table), rewards, terminated, truncated, {}
 
     def drain(self) -> tuple[int, list[Outcome]]:
         """The game steps played, and the episodes finished, since the last call."""
-        total = self.table.env._meter.total if self.table else 0
+        total = max(self.table.env._meter.total, self._pool_steps) if self.table else 0
         steps, self._reported = total - self._reported, total
         outcomes, self._outcomes = self._outcomes, []
         return steps, outcomes

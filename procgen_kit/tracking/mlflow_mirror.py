@@ -101,6 +101,8 @@ class Mirror:
         client, entities = self._client, self._mlflow.entities
         if experiment := client.get_experiment_by_name(run.experiment):
             number = experiment.experiment_id
+            if experiment.lifecycle_stage == "deleted":  # Its name stays taken.
+                client.restore_experiment(number)
         else:
             place = None if self._uri else (self._root / ARTIFACTS).as_uri()
             number = client.create_experiment(run.experiment, place)
@@ -165,28 +167,31 @@ def main(root: Path) -> None:
     threading.Thread(target=listen, daemon=True).start()
     launch_folder, mirror = Path.cwd(), Mirror(root)
     runs: dict[str, Mirrored] = {}
-    is_last = has_warned = False
+    is_last, warned_at = False, None
     while not is_last:
         is_last = _take_messages(messages, runs)
         for run in runs.values():
             if is_last and run.status == "RUNNING":
                 run.status = "KILLED"
         _film(list(runs.values()), launch_folder)
-        try:
-            for run in list(runs.values()):
+        for run in list(runs.values()):
+            try:
                 mirror.copy(run)
+            except Exception as error:
+                if warned_at != is_last:
+                    _warn(error, is_last)
+                warned_at = is_last
+                if "API request to" in str(error):  # No answer, so the others would wait in vain.
+                    break
+            else:
                 if run.status != "RUNNING":
                     del runs[run.folder]
-        except Exception as error:
-            if is_last or not has_warned:
-                advice = (
-                    "To send the rest, train again with --resume."
-                    if is_last
-                    else "Training goes on."
-                )
-                cause = " ".join(str(error).split())[:300]
-                print(f"Note: MLflow cannot be written to ({cause}). {advice}", file=sys.stderr)
-            has_warned = True
+
+
+def _warn(error: Exception, is_last: bool) -> None:
+    advice = "To send the rest, train again with --resume." if is_last else "Training goes on."
+    cause = " ".join(str(error).split())[:300]
+    print(f"Note: MLflow cannot be written to ({cause}). {advice}", file=sys.stderr)
 
 
 def _take_messages(

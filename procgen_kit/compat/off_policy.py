@@ -1,0 +1,97 @@
+"""The keys of RLlib's old DQN, Ape-X and SAC that change shape, and not only name."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from procgen_kit.errors import InputError, notify
+from procgen_kit.options import as_mapping
+
+_BUFFER = {
+    "buffer_size": "capacity",
+    "prioritized_replay_alpha": "alpha",
+    "prioritized_replay_beta": "beta",
+}
+_ANNEALING = ("final_prioritized_replay_beta", "prioritized_replay_beta_annealing_timesteps")
+_RATES = {
+    "actor_learning_rate": "actor_lr",
+    "critic_learning_rate": "critic_lr",
+    "entropy_learning_rate": "alpha_lr",
+}
+_WARM_UP = "num_steps_sampled_before_learning_starts"
+
+
+def convert_off_policy(
+    config: dict[str, Any],
+    model: dict[str, Any],
+    accepted: Collection[str],
+    drop: Callable[..., None],
+) -> None:
+    """In place. `drop(values, key, place)` removes a key and reports that it has no effect."""
+    _buffer(config, drop)
+    if "epsilon" in accepted and config.get("exploration_config"):
+        _exploration(config)
+    if "alpha_lr" in accepted:
+        for key, value in as_mapping(
+            config.pop("optimization", None), "config.optimization"
+        ).items():
+            _set(config, _RATES.get(key, f"optimization.{key}"), value, f"optimization.{key}")
+        for key in ("policy_model", "policy_model_config", "Q_model", "q_model_config"):
+            for name, value in as_mapping(config.pop(key, None), f"config.{key}").items():
+                if model.setdefault(name, value) != value:
+                    raise InputError(f"config.{key}.{name}: actor and critics share one `model`.")
+    if config.get("no_done_at_end") is True:
+        del config["no_done_at_end"]
+        notify("no_done_at_end: a time-out always bootstraps here, and a true end never does.")
+
+
+def _set(values: dict[str, Any], key: str, value: Any, old: str) -> None:
+    if values.setdefault(key, value) != value:
+        raise InputError(f"config.{old}: means the same as {key}, but differs. Keep one.")
+
+
+def _buffer(config: dict[str, Any], drop: Callable[..., None]) -> None:
+    buffer = as_mapping(config.get("replay_buffer_config"), "config.replay_buffer_config")
+    old_keys = (*_BUFFER, *_ANNEALING, "prioritized_replay", "prioritized_replay_eps")
+    old = {key: each.pop(key) for each in (buffer, config) for key in old_keys if key in each}
+    for key in ("learning_starts", "min_size_for_sampling"):
+        if key in buffer:
+            _set(config, _WARM_UP, buffer.pop(key), f"replay_buffer_config.{key}")
+    if str(buffer.get("type")).endswith("ReplayBuffer"):
+        buffer["type"] = "prioritized" if "Prioritized" in buffer["type"] else "uniform"
+    if "prioritized_replay" in old:
+        kind = "prioritized" if old.pop("prioritized_replay") else "uniform"
+        _set(buffer, "type", kind, "prioritized_replay")
+    about_priorities = [key for key in old if "prioritized" in key]
+    if about_priorities:
+        buffer.setdefault("type", "prioritized")  # It was on by default.
+    for key in about_priorities:
+        if buffer["type"] == "uniform" or key == "prioritized_replay_eps":
+            drop(old, key, "")
+    if old.keys() & set(_ANNEALING):
+        last, steps = old.pop(_ANNEALING[0], 0.4), old.pop(_ANNEALING[1], 20_000)
+        old["prioritized_replay_beta"] = [
+            [0, old.get("prioritized_replay_beta", 0.4)],
+            [steps, last],
+        ]
+    for key, value in old.items():
+        _set(buffer, _BUFFER[key], value, key)
+    if buffer:
+        config["replay_buffer_config"] = buffer
+
+
+def _exploration(config: dict[str, Any]) -> None:
+    given = as_mapping(config.pop("exploration_config"), "config.exploration_config")
+    kind = given.pop("type", "EpsilonGreedy")
+    ends = given.pop("initial_epsilon", 1.0), given.pop("final_epsilon", 0.02)
+    steps = given.pop("epsilon_timesteps", 10_000)
+    if given or kind not in ("EpsilonGreedy", "PerWorkerEpsilonGreedy"):
+        raise InputError(
+            f"config.exploration_config: {next(iter(given), kind)!r:.60} is not supported."
+            " See `epsilon`, `exploration` and `noisy`."
+        )
+    _set(
+        config,
+        "epsilon",
+        [[0, ends[0]], [steps, ends[1]]] if steps else ends[1],
+        "exploration_config",
+    )

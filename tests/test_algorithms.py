@@ -1,0 +1,164 @@
+"""What every registered algorithm must do. A new one is tested here without being named."""
+
+import pytest
+import torch
+from helpers import ROOT, Loop, make_trial, save, saved_and_loaded
+
+from procgen_kit.errors import InputError
+from procgen_kit.evaluation.rollout import Rollout
+from procgen_kit.experiment.loading import load_trials
+from procgen_kit.options import option_names
+from procgen_kit.plugins import registry
+from procgen_kit.seeding import set_random_state
+
+SMALL = {
+    "num_env_runners": 0,
+    "num_envs_per_env_runner": 4,
+    "rollout_fragment_length": 8,
+    "train_batch_size": 32,
+    "minibatch_size": 16,
+    "num_epochs": 1,
+    "model": {"fcnet_hiddens": [8]},
+    "lr": [[0, 0.01], [5000, 0]],
+    "observation_filter": "MeanStdFilter",
+    "normalize_rewards": True,
+    "normalize_values": True,
+    "horizon": 12,
+    "num_steps_sampled_before_learning_starts": 0,
+    "replay_buffer_config": {"capacity": 110},
+    "hiddens": [8],
+    "memory_size": 8,
+    "sequence_length": 4,
+    "burn_in": 2,
+    "aux_interval": 2,
+    "aux_epochs": 1,
+    "value_epochs": 1,
+    "dynamics_hiddens": [8],
+    "dynamics_updates": 2,
+    "num_rollouts": 20,
+    "training_intensity": 2,
+    "pretraining_updates": 2,
+}
+PIXELS = {"model": {"conv_filters": [[2, 16, 16]]}, "observation_filter": "NoFilter"}
+ENVS = {
+    "Pendulum-v1": ("DDPG", "TD3", "D4PG", "MBPO"),
+    "stop_on_target": ("PADDPG", "PDQN", "MPDQN", "HPPO", "HyAR"),
+    "stacked_procgen_env": ("DrAC", "UCB-DrAC"),
+}
+RUNS = sorted(registry.load_all("algorithms"))
+CASES = [(run, next((e for e, runs in ENVS.items() if run in runs), "CartPole-v1")) for run in RUNS]
+CASES += [(run, "Pendulum-v1") for run in ("SAC", "ACER", "PPG", "IMPALA", "OffPolicyPPO")]
+EXACTLY = {"atol": 0, "rtol": 0}
+
+
+def small(run, env, **more):
+    accepted = option_names(registry.require("algorithms", run).factory.config_class)
+    config = SMALL | (PIXELS if "procgen" in env else {}) | more
+    if "sequence_length" in accepted or run == "ACER":
+        config |= {"train_batch_size": 4, "training_intensity": 1}
+    return make_trial(env, run, **{key: value for key, value in config.items() if key in accepted})
+
+
+def check_resume(trial, folder):
+    """Fails for state that the algorithm does not declare."""
+    original = Loop(trial)
+    original.train(3)
+    batch = original.sample().batch
+    snapshot = saved_and_loaded(original, folder / "checkpoint_3")
+    if scaler := getattr(original.algorithm, "_reward_scaler", None):
+        scaler._returns = {}  # Episodes in flight are not restored.
+    expected = (
+        original.algorithm._update(batch, original.timesteps) | original.algorithm.summarize()
+    )
+
+    restored = Loop(trial, seed=1)
+    restored.policy.load_state_dict(snapshot.weights)
+    restored.algorithm._restore(snapshot.state["algorithm"] | snapshot.buffers)
+    set_random_state(snapshot.state["random"])
+    found = restored.algorithm._update(batch, original.timesteps) | restored.algorithm.summarize()
+    assert found == pytest.approx(expected, abs=0, rel=0, nan_ok=True)
+    torch.testing.assert_close(
+        restored.policy.state_dict(), original.policy.state_dict(), **EXACTLY
+    )
+
+
+@pytest.mark.parametrize(("run", "env"), CASES)
+def test_it_learns_on_after_a_restore_exactly_as_without(run, env, tmp_path):
+    check_resume(small(run, env), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("run", "env", "more"),
+    [
+        ("PPO", "CartPole-v1", {"curiosity": {"type": "icm"}, "weight_decay": 0.1}),
+        ("DQN", "procgen_env_wrapper", {"curiosity": {"type": "rnd"}}),
+        ("DQN", "bit_flip", {"hindsight": {}, "batch_mode": "complete_episodes"}),
+        (
+            "PPG",
+            "CartPole-v1",
+            {"model": {"fcnet_hiddens": [8], "use_lstm": True, "max_seq_len": 4}},
+        ),
+        ("IMPALA", "recall", {"model": {"fcnet_hiddens": [8], "use_lstm": True}}),
+        ("PPG", "procgen_env_wrapper", {"level_replay": {}, "env_config": {"num_levels": 9}}),
+    ],
+)
+def test_so_do_the_add_ons(run, env, more, tmp_path):
+    check_resume(small(run, env, **more), tmp_path)
+
+
+@pytest.mark.parametrize(("run", "env"), CASES)
+def test_a_seed_decides_the_weights_and_the_checkpoint_rolls_out(run, env, tmp_path):
+    def trained(seed):
+        loop = Loop(small(run, env), seed=seed)
+        before = {name: weight.clone() for name, weight in loop.policy.named_parameters()}
+        loop.train(3)
+        moved = [not weight.equal(before[name]) for name, weight in loop.policy.named_parameters()]
+        assert any(moved) or not moved
+        return loop
+
+    first, again = trained(0), trained(0)
+    torch.testing.assert_close(first.policy.state_dict(), again.policy.state_dict(), **EXACTLY)
+    checkpoint = save(first, tmp_path / "checkpoint_1")
+    played = [list(Rollout.of(checkpoint, {}, episodes=3, seed=0).play()) for _ in range(2)]
+    assert played[0] == played[1]
+    assert len(played[0]) == 3
+
+
+@pytest.mark.parametrize("run", [r for r, env in CASES[: len(RUNS)] if env == "CartPole-v1"])
+def test_those_for_discrete_actions_train_on_procgen(run):
+    loop = Loop(small(run, "stacked_procgen_env"))
+    assert all(value == value for key, value in loop.train(2).items() if key.endswith("loss"))
+    assert loop.timesteps == 64
+
+
+@pytest.mark.parametrize(
+    ("run", "env", "more", "message"),
+    [
+        ("DQN", "Pendulum-v1", {}, "needs Discrete or MultiDiscrete"),
+        ("TD3", "CartPole-v1", {}, "bounded Box"),
+        ("PDQN", "Pendulum-v1", {}, "hybrid actions"),
+        ("DQN", "CartPole-v1", {"hindsight": {}}, "achieved_goal"),
+        ("DQN", "CartPole-v1", {"model": {"use_lstm": True}}, "no memory"),
+        ("DrAC", "CartPole-v1", {}, "images"),
+        ("PPO", "procgen_env_wrapper", {"level_replay": {}}, "fixed set of levels"),
+    ],
+)
+def test_what_does_not_suit_is_refused(run, env, more, message):
+    with pytest.raises(InputError, match=message):
+        Loop(small(run, env, **more))
+
+
+def test_each_one_that_learns_has_an_experiment():
+    files = ROOT.glob("experiments/*/*.yaml")
+    shipped = {load_trials(file)[0].experiment.run for file in files}
+    assert set(RUNS) - shipped == {"RandomPolicy", "custom/CustomRandomAgent"}
+
+
+@pytest.mark.parametrize("name", ["ppo-cartpole", "c51-cartpole", "r2d2-recall"])
+def test_a_quick_experiment_reaches_its_mark(name):
+    """`python -m benchmarks.marks` runs them all."""
+    (trial,) = load_trials(next(ROOT.glob(f"experiments/*/{name}.yaml")))
+    loop = Loop(trial)
+    while len(loop.outcomes) < 100 or loop.mean_return(100) < trial.stop["episode_reward_mean"]:
+        loop.train()
+        assert loop.timesteps < trial.stop["timesteps_total"]
