@@ -144,7 +144,7 @@ def test_the_games_play_the_levels_that_replay_chooses():
         "env_config": {"num_levels": 50, "start_level": 7},
     }
     loop = Loop(make_trial(level_replay={"temperature": 0.01, "staleness": 0}, **config))
-    loop.algorithm.levels.note(torch.arange(7, 57), torch.arange(50.0) == 5)
+    loop.algorithm.levels.note(torch.arange(7, 57), torch.eye(50)[5])
     batch = loop.sample().batch
     assert batch.extras["level_seeds"].unique().tolist() == [12]
     only = make_trial(**config | {"env_config": {"num_levels": 1, "start_level": 12}}).make_env([0])

@@ -75,6 +75,8 @@ def test_the_projection_keeps_its_mass_and_within_the_support_its_mean():
 
 def test_rainbow_explores_without_epsilon_and_not_in_rollout():
     loop = loop_of("Rainbow")
+    loop.policy.head.advantages[-1].weight.data.zero_()
+    loop.policy.head.advantages[-1].bias.data.zero_()
     chosen = {
         e: {int(loop.policy.act(torch.ones(1, 1), e)[0]) for _ in range(50)} for e in (True, False)
     }
@@ -85,7 +87,7 @@ def test_rainbow_explores_without_epsilon_and_not_in_rollout():
 def test_the_soft_backup_is_the_mean_q_plus_the_entropy():
     q, alpha = torch.tensor([[1.0, 3.0]]), torch.tensor(2.0)
     chances = (q / alpha).softmax(-1)
-    assert soft_value(q, alpha) == pytest.approx((chances * (q - alpha * chances.log())).sum())
+    assert soft_value(q, alpha).allclose((chances * (q - alpha * chances.log())).sum())
 
 
 @pytest.mark.parametrize("run", ["SQN", "SAC"])

@@ -12,7 +12,7 @@ from procgen_kit.learning.gradients import Loss, Plan
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.trees import Tree, leaves
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -24,8 +24,10 @@ class Optimizer:
         """`lr` stands in for the config's."""
         self._module, self._config = module, config
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        self._adam = torch.optim.Adam(self._parameters, eps=config.adam_epsilon, fused=True)
-        self._moments: list[list[Tensor]] = []
+        self._steps = [parameter.new_zeros(()) for parameter in self._parameters]
+        self._first, self._second = (
+            list(map(torch.zeros_like, self._parameters)) for _ in range(2)
+        )
         self._layers = list(module.modules())
         self._has_own_train = any(type(each).train is not nn.Module.train for each in self._layers)
         self._plans: dict[tuple[Any, int], Plan] = {}
@@ -76,20 +78,11 @@ class Optimizer:
         return peers.shared_out(compute, rows)
 
     def _descend(self, sums: list[Tensor]) -> None:
-        """Adam's kernel, without the optimiser's bookkeeping, which costs several times more."""
-        if not self._moments:
-            for parameter in self._parameters:
-                state = self._adam.state[parameter]
-                state.setdefault("step", parameter.new_zeros(()))
-                for name in _MOMENTS:
-                    state.setdefault(name, torch.zeros_like(parameter))
-            states = [self._adam.state[parameter] for parameter in self._parameters]
-            self._moments = [[state[name] for state in states] for name in (*_MOMENTS, "step")]
-        first, second, steps = self._moments
+        """Adam's kernel itself. torch.optim takes seconds to load, and is slow to call."""
         with torch.no_grad():
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(self._steps, 1)
             torch._fused_adamw_(
-                *(self._parameters, sums, first, second, [], steps),
+                *(self._parameters, sums, self._first, self._second, [], self._steps),
                 lr=self.lr,
                 beta1=0.9,
                 beta2=0.999,
@@ -108,15 +101,15 @@ class Optimizer:
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        return self._adam.state_dict()
+        """With the names that torch's Adam uses."""
+        moments = enumerate(zip(self._steps, self._first, self._second, strict=True))
+        return {"state": {at: dict(zip(_STATE, each, strict=True)) for at, each in moments}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.load_state_dict(state)
-        self._moments = []
-        # Fused Adam walks raw memory, so its moments must be laid out as their parameters are.
-        for parameter, moments in self._adam.state.items():
-            for name in _MOMENTS:
-                moments[name] = torch.empty_like(parameter).copy_(moments[name])
+        # In place: the kernel walks raw memory, so moments must be laid out like parameters.
+        for at, own in self.state_dict()["state"].items():
+            for name, saved in state["state"].get(at, {}).items():
+                own[name].copy_(saved)
 
     def _plan(self, loss: Loss, data: Tree, rows: Tensor) -> Plan:
         key = (getattr(loss, "__qualname__", None), len(rows))

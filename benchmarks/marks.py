@@ -1,0 +1,96 @@
+"""Trains every experiment that has a mark, and writes the steps and seconds that it took.
+
+Each run is a real `procgen-kit train` on one core, and the cores work through the list side by
+side. The seconds are the trial's own, without Ray's start. Run it on an otherwise idle machine.
+"""
+
+import argparse
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import KIT, ROOT
+from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.tracking.result_files import read_results
+
+PAGE = ROOT / "docs/benchmarks.md"
+BEGIN, END = "<!-- marks -->\n", "<!-- end of marks -->\n"
+SECONDS = 600
+
+
+def with_marks() -> dict[Path, dict[str, Any]]:
+    files = sorted(ROOT.glob("experiments/*/*.yaml"))
+    experiments = {file: next(iter(read_yaml(file, []).values())) for file in files}
+    return {
+        file: each for file, each in experiments.items() if "episode_reward_mean" in each["stop"]
+    }
+
+
+def train(file: Path, seeds: list[int], cores: "queue.Queue[int]") -> list[str]:
+    """A cell of the table for each seed. They run one after the other."""
+    core = cores.get()
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["taskset", "-c", str(core), *KIT, "train", "-f", str(file), "--no-mlflow"]
+        command += ["--local-dir", folder, "--set", f"stop.time_total_s={SECONDS}"]
+        command += [f"--seed={seed}" for seed in seeds]
+        process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+        cores.put(core)
+        cells = []
+        for seed in seeds:
+            found = Path(folder).glob(f"*/*_seed={seed}_*")
+            last = ([row for run in found for row in read_results(run)] or [{}])[-1]
+            if last.get("stop_reason") == "episode_reward_mean":
+                cells.append(f"{last['timesteps_total']:,} in {last['time_total_s']:.0f} s")
+            else:
+                cells.append(f"**missed**: {last.get('episode_reward_mean')}")
+                print(process.stderr, file=sys.stderr)
+    print(file.stem, *cells, sep="; ", file=sys.stderr, flush=True)
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these files, without .yaml")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--write", action="store_true", help=f"put the rows in {PAGE.name}")
+    arguments, marked = parser.parse_args(), with_marks()
+    if unknown := set(arguments.names) - {file.stem for file in marked}:
+        parser.error(f"no experiment with a mark is called {', '.join(sorted(unknown))}")
+    if arguments.write and arguments.seeds != [0, 1]:
+        parser.error("the page's table is for seeds 0 and 1")
+    files = [file for file in marked if file.stem in arguments.names or not arguments.names]
+
+    cores: queue.Queue[int] = queue.Queue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        measured = list(pool.map(lambda file: train(file, arguments.seeds, cores), files))
+
+    rows = {}
+    for file, cells in zip(files, measured, strict=True):
+        each, link = marked[file], f"[{file.stem}](../{file.relative_to(ROOT)})"
+        facts = [link, each["run"], str(each["stop"]["episode_reward_mean"]), *cells]
+        rows[file] = f"| {' | '.join(facts)} |\n"
+    seeds = "".join(f" Steps, seed {seed} |" for seed in arguments.seeds)
+    head = f"| Experiment | `run` | Mark |{seeds}\n{'|---' * (3 + len(arguments.seeds))}|\n"
+    print(head + "".join(rows.values()))
+    if arguments.write:
+        before, _, rest = PAGE.read_text().partition(BEGIN)
+        old, _, after = rest.partition(END)
+        for file in marked.keys() - rows.keys():
+            rows[file] = "".join(
+                x for x in old.splitlines(True) if x.startswith(f"| [{file.stem}]")
+            )
+        PAGE.write_text(
+            before + BEGIN + head + "".join(rows[file] for file in marked) + END + after
+        )
+    sys.exit(any("missed" in cell for cells in measured for cell in cells))
+
+
+if __name__ == "__main__":
+    main()
