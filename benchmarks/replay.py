@@ -48,7 +48,9 @@ def stable_baselines(env: Any, capacity: int, kind: str) -> Buffer:
 
     def prepare(batch: Batch) -> Callable[[], object]:
         seen, columns = batch.observations.numpy(), (batch.actions, batch.rewards, batch.ended)
-        rows = [(seen[t], seen[t + 1], *(c[t].numpy() for c in columns), []) for t in range(ROUND)]
+        rows: Any = [
+            (seen[t], seen[t + 1], *(c[t].numpy() for c in columns), []) for t in range(ROUND)
+        ]
         return lambda: [buffer.add(*row) for row in rows]
 
     return prepare, lambda: buffer.sample(MINIBATCH)

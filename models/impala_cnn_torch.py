@@ -19,7 +19,7 @@ class ImpalaWidths(Options):
 class ImpalaOptions(ImpalaWidths):
     global_pooling: bool = False
     """Average each channel over the image before the head, as in Impoola (Trumpp et al., 2025)."""
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     """The share of the head's inputs that is dropped while learning."""
     normalization: Literal["none", "batch", "group"] = "none"
     """Before each activation in the residual blocks. `group` is over all channels of one sample."""
@@ -38,7 +38,8 @@ class ResidualBlock(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         change: Tensor = self.first((self.norms[0](images) if self.norms else images).relu())
         change = self.second((self.norms[1](change) if self.norms else change).relu_())
-        return change.add_(images)
+        change.add_(images)
+        return change
 
 
 @register_model("impala_cnn_torch", ImpalaOptions)

@@ -1,9 +1,10 @@
 import os
+import re
 
 import pytest
 from helpers import ROOT
 
-from procgen_kit import interruption
+from procgen_kit import cpu, interruption
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runtime.settings import apply_ray_settings
 
@@ -11,6 +12,7 @@ apply_ray_settings()
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # The test processes share the cores.
 os.environ["PROCGEN_KIT_NO_MLFLOW"] = "1"  # It adds seconds to a launch. Its own tests turn it on.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+cpu.configure(1)  # Two threads in each would mostly wait for one another.
 use_workspace(ROOT)
 
 
@@ -28,3 +30,12 @@ def workspace(tmp_path):
     folder.mkdir()
     use_workspace(folder)
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start Ray take minutes, so they go first, and the quick ones even out the end."""
+    starts_ray = {
+        path: bool(re.search(r'"train"|Training\(', path.read_text()))
+        for path in {i.path for i in items}
+    }
+    items.sort(key=lambda item: not starts_ray[item.path])

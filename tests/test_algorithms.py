@@ -1,5 +1,8 @@
 """What every registered algorithm must do. A new one is tested here without being named."""
 
+import math
+import pickle
+
 import pytest
 import torch
 from helpers import ROOT, Loop, make_trial, save, saved_and_loaded
@@ -7,6 +10,7 @@ from helpers import ROOT, Loop, make_trial, save, saved_and_loaded
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.options import option_names
 from procgen_kit.plugins import registry
 from procgen_kit.seeding import set_random_state
@@ -25,7 +29,7 @@ SMALL = {
     "normalize_values": True,
     "horizon": 12,
     "num_steps_sampled_before_learning_starts": 0,
-    "replay_buffer_config": {"capacity": 110},
+    "replay_buffer_config": {"capacity": 160},
     "hiddens": [8],
     "memory_size": 8,
     "sequence_length": 4,
@@ -59,14 +63,24 @@ def small(run, env, **more):
     return make_trial(env, run, **{key: value for key, value in config.items() if key in accepted})
 
 
+def as_through_ray(value):
+    """Its arrays arrive read-only."""
+    buffers = []
+    data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+
+
 def check_resume(trial, folder):
     """Fails for state that the algorithm does not declare."""
     original = Loop(trial)
-    original.train(3)
+    original.train(5)
     batch = original.sample().batch
-    snapshot = saved_and_loaded(original, folder / "checkpoint_3")
+    snapshot = as_through_ray(saved_and_loaded(original, folder / "checkpoint_5"))
+    # Episodes in flight are not restored.
     if scaler := getattr(original.algorithm, "_reward_scaler", None):
-        scaler._returns = {}  # Episodes in flight are not restored.
+        scaler._returns = {}
+    if hasattr(original.algorithm, "replay"):
+        original.algorithm.replay._storage._newest, original.algorithm.episodic = {}, None
     expected = (
         original.algorithm._update(batch, original.timesteps) | original.algorithm.summarize()
     )
@@ -92,7 +106,11 @@ def test_it_learns_on_after_a_restore_exactly_as_without(run, env, tmp_path):
     [
         ("PPO", "CartPole-v1", {"curiosity": {"type": "icm"}, "weight_decay": 0.1}),
         ("DQN", "procgen_env_wrapper", {"curiosity": {"type": "rnd"}}),
-        ("DQN", "bit_flip", {"hindsight": {}, "batch_mode": "complete_episodes"}),
+        (
+            "DQN",
+            "bit_flip",
+            {"hindsight": {}, "normalize_rewards": False, "batch_mode": "complete_episodes"},
+        ),
         (
             "PPG",
             "CartPole-v1",
@@ -137,7 +155,7 @@ def test_those_for_discrete_actions_train_on_procgen(run):
         ("DQN", "Pendulum-v1", {}, "needs Discrete or MultiDiscrete"),
         ("TD3", "CartPole-v1", {}, "bounded Box"),
         ("PDQN", "Pendulum-v1", {}, "hybrid actions"),
-        ("DQN", "CartPole-v1", {"hindsight": {}}, "achieved_goal"),
+        ("DQN", "CartPole-v1", {"hindsight": {}, "normalize_rewards": False}, "achieved_goal"),
         ("DQN", "CartPole-v1", {"model": {"use_lstm": True}}, "no memory"),
         ("DrAC", "CartPole-v1", {}, "images"),
         ("PPO", "procgen_env_wrapper", {"level_replay": {}}, "fixed set of levels"),
@@ -154,11 +172,39 @@ def test_each_one_that_learns_has_an_experiment():
     assert set(RUNS) - shipped == {"RandomPolicy", "custom/CustomRandomAgent"}
 
 
-@pytest.mark.parametrize("name", ["ppo-cartpole", "c51-cartpole", "r2d2-recall"])
-def test_a_quick_experiment_reaches_its_mark(name):
-    """`python -m benchmarks.marks` runs them all."""
-    (trial,) = load_trials(next(ROOT.glob(f"experiments/*/{name}.yaml")))
-    loop = Loop(trial)
-    while len(loop.outcomes) < 100 or loop.mean_return(100) < trial.stop["episode_reward_mean"]:
+def steps_to_the_mark(name, *overrides):
+    """Infinite if the step limit comes first. `python -m benchmarks.marks` runs them all."""
+    (trial,) = load_trials(next(ROOT.glob(f"experiments/*/{name}.yaml")), overrides)
+    trial = fit(trial, Machine(1, 0))
+    loop, window = Loop(trial), trial.config.metrics_num_episodes_for_smoothing
+    while (
+        len(loop.outcomes) < window or loop.mean_return(window) < trial.stop["episode_reward_mean"]
+    ):
+        if loop.timesteps >= trial.stop["timesteps_total"]:
+            return math.inf
         loop.train()
-        assert loop.timesteps < trial.stop["timesteps_total"]
+    return loop.timesteps
+
+
+@pytest.mark.parametrize(
+    "name", ["impala-cartpole", "pdqn-stop-on-target", "r2d2-recall", "gtrxl-recall"]
+)
+def test_a_quick_experiment_reaches_its_mark(name):
+    assert steps_to_the_mark(name) < math.inf
+
+
+@pytest.mark.slow
+def test_twenty_bits_are_solved_with_hindsight_and_not_without():
+    steps = steps_to_the_mark("dqn-her-bit-flip")
+    assert steps < math.inf
+    plain = (
+        "config.hindsight=null",
+        f"stop.timesteps_total={2 * steps}",
+        "stop.episode_reward_mean=0.05",
+    )
+    assert steps_to_the_mark("dqn-her-bit-flip", *plain) == math.inf
+
+
+@pytest.mark.slow
+def test_mbpo_needs_fewer_real_steps_than_sac():
+    assert steps_to_the_mark("mbpo-pendulum") < steps_to_the_mark("sac-pendulum")

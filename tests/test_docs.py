@@ -41,9 +41,11 @@ def test_each_experiment_example_is_valid(tmp_path):
 def test_links_lead_somewhere():
     for file in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
-            text = (file.parent / path if path else file).read_text()
+            text = (file.parent / path if path else file).read_text(errors="replace")
             headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], file
+            assert not anchor or anchor in [
+                h.lower().replace(" ", "-").replace("`", "") for h in headings
+            ], file
 
 
 def test_the_public_names_are_listed():

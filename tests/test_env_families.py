@@ -13,7 +13,7 @@ ONE, TWO = np.arange(1), np.arange(2)
 needs_bsuite = pytest.mark.skipif(not importlib.util.find_spec("bsuite"), reason="needs bsuite")
 FILES = [
     pytest.param(file, id=file.stem, marks=[needs_bsuite] if "bsuite" in file.name else [])
-    for file in sorted(ROOT.glob("experiments/envs/ppo-*.yaml"))
+    for file in sorted(ROOT.glob("experiments/env_families/ppo-*.yaml"))
 ]
 
 
@@ -34,7 +34,7 @@ def test_each_experiment_makes_an_update(file):
     "name", [pytest.param("bsuite-catch", marks=needs_bsuite), "minigrid-empty"]
 )
 def test_the_quick_experiments_reach_their_marks(name):
-    (trial,) = load_trials(ROOT / f"experiments/envs/ppo-{name}.yaml")
+    (trial,) = load_trials(ROOT / f"experiments/env_families/ppo-{name}.yaml")
     loop, mark = Loop(trial), trial.stop["episode_reward_mean"]
     loop.train(5)
     while loop.mean_return(100) < mark and loop.timesteps < trial.stop["timesteps_total"]:

@@ -19,10 +19,13 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None, database=No
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda f: f.name)
 def test_shipped_file_is_valid_and_resolves_to_itself(file):
+    if "bsuite" in file.name:
+        pytest.importorskip("bsuite")
     for trial in prepare(load_trials(file), Machine(2, 0)):
         text = dump_yaml({trial.name: trial.to_dict()})
         (again,) = resolve_document(parse_yaml(text), [], [])
-        assert (again.to_dict(), again.notices) == (trial.to_dict(), ())
+        assert again.to_dict() == trial.to_dict()
+        assert len(again.notices) == bool(trial.scheduler)
 
 
 @pytest.mark.parametrize(

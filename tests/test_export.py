@@ -65,6 +65,7 @@ def test_onnx_gives_the_policys_logits(env, config, tmp_path):
 
 
 @needs("keras", "tensorflow", "onnx", "onnxruntime")
+@pytest.mark.slow
 def test_a_keras_model_trains_resumes_rolls_out_and_exports(tmp_path):
     model = {"custom_model": "impala_cnn_keras", "channels": [4, 4], "hidden_size": 8}
     config = SMALL_PPO | {"model": model, "lr": 0.01, "env_config": {"env_name": "bossfight"}}

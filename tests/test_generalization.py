@@ -66,6 +66,12 @@ def test_ppg_trains_features_by_the_value_only_in_the_auxiliary_phase(shared):
     assert (algorithm.buffer.size, algorithm.buffer.arrays["observations"].dtype) == (32, np.uint8)
 
 
+def test_ppg_keeps_sequences_of_whole_episodes_too():
+    model = {"fcnet_hiddens": [4], "use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 50}
+    config = SMALL_PPO | {"model": model, "batch_mode": "complete_episodes", "aux_interval": 1}
+    assert "aux_kl" in Loop(make_trial(run="PPG", **config)).train()
+
+
 def test_ppgs_clone_term_holds_the_policy_still():
     def drift(coeff):
         config = SMALL_PPO | {

@@ -96,6 +96,7 @@ def test_ngu_scales_the_bonus_by_rnd_and_gives_none_to_its_first_policy(monkeypa
     monkeypatch.setattr(algorithm.lifelong, "surprises", lambda _: torch.tensor([[2.0, -1, 2, 99]]))
     algorithm.learn(batch)
     stored = algorithm.replay.transitions(algorithm.replay.latest(9), 1, 1)["rewards"]
+    assert algorithm.read(algorithm.replay.latest(9))["members"].T.tolist() == [[0, 1, 2, 3]] * 12
     assert list(stored - 1) == pytest.approx([0, 0.1 * 1, 0.2 * 3, 0.3 * 5], abs=1e-5)
 
 

@@ -73,7 +73,7 @@ def test_inert_keys_are_named_in_one_notice():
     ("config", "message"),
     [
         ({"soft_horizon": True}, "soft_horizon: True is not supported. .* Remove it"),
-        ({"model": {"use_lstm": True}}, "stacked_procgen_env"),
+        ({"model": {"use_attention": True}}, "GTrXL"),
         ({"num_sgd_iter": 1, "num_epochs": 2}, "means the same as num_sgd_iter"),
         ({"num_workers": 0, "model": {"custom_options": {"fcnet_hidens": [1]}}}, "Did you mean"),
         ({"log_gradients": True}, "option of RLlib's own PPO.*rllib/PPO"),
@@ -107,8 +107,30 @@ def test_retired_env_ids_work(retired, successor):
     assert trial.config.clip_rewards is (True if successor.endswith("v5") else None)
 
 
+def test_the_old_keys_of_dqn_and_sac_keep_their_meaning():
+    config = make_trial(
+        run="DQN",
+        buffer_size=7000,
+        learning_starts=9,
+        prioritized_replay_alpha=0.5,
+        final_prioritized_replay_beta=1,
+        exploration_config={"final_epsilon": 0.1, "epsilon_timesteps": 50},
+    ).config
+    buffer = config.replay_buffer_config
+    assert (buffer.type, buffer.capacity, buffer.alpha) == ("prioritized", 7000, 0.5)
+    assert (buffer.beta, config.epsilon) == ([(0, 0.4), (20_000, 1)], [(0, 1), (50, 0.1)])
+    assert config.num_steps_sampled_before_learning_starts == 9
+    networks = {"Q_model": {"fcnet_hiddens": [5]}, "policy_model": {"fcnet_hiddens": [5]}}
+    config = make_trial(run="SAC", optimization={"entropy_learning_rate": 0.5}, **networks).config
+    assert (config.alpha_lr, config.model["custom_model_config"]) == (0.5, {"fcnet_hiddens": [5]})
+    with pytest.raises(InputError, match="share one `model`"):
+        make_trial(run="SAC", **networks | {"Q_model": {"fcnet_hiddens": [6]}})
+
+
 def test_every_renaming_leads_to_a_real_key():
-    accepted = {*option_names(type(make_trial().config)), "model.vf_share_layers"}
+    accepted = {
+        key for run in ("PPO", "DQN") for key in option_names(type(make_trial(run=run).config))
+    }
     assert {r.to for r in keys.CONFIG.values() if isinstance(r, keys.Renamed)} <= accepted
 
 
@@ -126,7 +148,7 @@ def test_competitors_files_pass_or_name_what_is_missing():
             missing = re.search(r"there is no (algorithm|env|model) called '(.+?)'", str(error))
             assert missing, error  # noqa: PT017
             assert missing[2] in file.read_text()
-    assert passed >= 18
+    assert passed >= 24
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_options_reach_rllib_and_the_rest_keep_its_defaults():
         ("rllib/PPO", {"clip_param": "wide"}, "clip_param"),
         ("rllib/PPO", {"minibatch_size": 10**6}, "RLlib refuses it"),
         ("rllib/DQN", {"replay_buffer_config": {"capacty": 5}}, "Did you mean 'capacity'"),
-        ("DQN", {}, "rllib/DQN"),
+        ("CQL", {}, "rllib/CQL"),
     ],
 )
 def test_faults_are_refused_before_ray_starts(run, config, message):
@@ -131,6 +131,7 @@ def test_the_output_is_the_kits_own(trained):
     ].stderr
 
 
+@pytest.mark.slow
 def test_resumes_with_its_replay_buffer_and_adapted_coefficient(trained):
     folder, file, _ = trained
     experiments = yaml.safe_load(file.read_text())

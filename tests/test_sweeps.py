@@ -1,13 +1,15 @@
+import json
 import random
 import re
 
 import pytest
-from helpers import SMALL_PPO, experiment, kit, results, write_experiments
+from helpers import SMALL_PPO, experiment, kit, results, write, write_experiments
 
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import resolve_document
 from procgen_kit.experiment.ranges import Range
+from procgen_kit.runs.planning import Run
 
 PBT = {"type": "pbt", "perturbation_interval": 512}
 
@@ -62,7 +64,6 @@ def test_a_population_draws_the_values_that_config_leaves_out():
     [
         ({}, {"lr": {"loguniform": [0, 1]}}, "config.lr: loguniform: its low"),
         ({}, {"lr": {"uniform": [2, 1]}}, "low below high"),
-        ({"scheduler": "asha"}, {}, "only one trial"),
         ({"scheduler": "hyperband"}, {}, "asha or pbt"),
         ({"scheduler": {"type": "asha", "metric": "episode_reward_men"}}, {}, "Did you mean"),
         ({"scheduler": {"type": "asha", "grace_period": 1e9}, "num_samples": 2}, {}, "below stop"),
@@ -83,6 +84,25 @@ def test_a_sweep_that_cannot_work_is_refused(top, config, message):
         sweep(top=top, **config)
 
 
+def test_a_scheduler_with_one_trial_gets_a_notice():
+    assert "no effect on one trial" in sweep(top={"scheduler": "asha"})[0].notices[0]
+
+
+def test_asha_remembers_the_trials_before_a_resume(tmp_path):
+    from procgen_kit.runtime.schedulers import scheduler_for
+
+    scheduler = {"type": "asha", "grace_period": 1024, "reduction_factor": 2}
+    trials = sweep(top={"num_samples": 3, "scheduler": scheduler})
+    runs = [Run(t, tmp_path / t.label, None, is_finished=t is trials[0]) for t in trials]
+    result = {"timesteps_total": 1024, "training_iteration": 1, "episode_reward_mean": 5}
+    write(runs[0].folder / "result.json", json.dumps(result))
+    asha = scheduler_for(runs, print)
+    scores = zip(runs[1:], (4, 6), strict=True)
+    verdicts = [asha._loses(str(r.folder), result | {"episode_reward_mean": s}) for r, s in scores]
+    assert verdicts == [True, False]
+
+
+@pytest.mark.slow
 def test_asha_stops_a_loser_and_pbt_replaces_one(tmp_path):
     """With lr 0 a policy can only get better by taking another's weights."""
     config = SMALL_PPO | {"num_epochs": 8, "seed": 0, "lr": {"grid_search": [0.01, 0]}}

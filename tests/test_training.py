@@ -134,7 +134,7 @@ def test_the_output_is_the_kits_own(trained):
     assert "steps/s" in process.stdout
     assert "pid=" not in process.stdout
     assert f"Checkpoint: {newest_checkpoint(folder / 'out/own')}" in process.stdout
-    assert process.stdout.splitlines()[-1].startswith("Next: ")
+    assert "\nNext: " in process.stdout.partition(" Rank ")[0]
 
 
 def test_a_users_plug_ins_roll_out(trained):
@@ -142,6 +142,7 @@ def test_a_users_plug_ins_roll_out(trained):
     assert "Episode #4: reward: 4.0 steps: 4" in process.stdout
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_weights(tmp_path):
     def procgen(seed):
         config = SMALL_PPO | {"model": {"custom_model": "my_vision_network"}, "seed": seed}

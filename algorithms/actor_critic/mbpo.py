@@ -26,6 +26,7 @@ from procgen_kit.api import (
 )
 
 _MODEL_MINIBATCH, _MOST_FOR_A_FIT = 256, 20_000
+_ONE_HELD_OUT_IN = 11
 _KEYS = ("observations", "actions", "rewards", "discounts", "next_observations", "weights")
 
 
@@ -129,7 +130,9 @@ class MBPO(SAC[MBPOConfig]):
 
     def real(self, count: int) -> dict[str, Tensor]:
         slots = self.replay.latest(count)
-        return dict(to_tensors(self.replay.transitions(slots, 1, 1), self.device))
+        return dict(
+            to_tensors(self.replay.transitions(slots, 1, 1) | {"slots": slots}, self.device)
+        )
 
     def fit(self) -> Tensor:
         """Returns the elites."""
@@ -147,8 +150,9 @@ class MBPO(SAC[MBPOConfig]):
         ):
             deviation, mean = torch.std_mean(data[key], 0, correction=0)
             moments.copy_(torch.stack([deviation + 1e-6, mean]))
-        order = torch.randperm(len(change), device=self.device)
-        held_out, rest = order[: len(order) // 10 + 1], order[len(order) // 10 :]
+        is_held_out = real["slots"] % _ONE_HELD_OUT_IN == 1  # The same ones at every fit.
+        held_out, rest = is_held_out.nonzero()[:, 0], (~is_held_out).nonzero()[:, 0]
+        rest = rest if len(rest) else held_out
         for _ in range(config.dynamics_updates):
             rows = rest[torch.randint(len(rest), (_MODEL_MINIBATCH, config.ensemble_size))]
             self.dynamics_optimizer.step(Ensemble.loss, take(data, rows))

@@ -112,7 +112,8 @@ class PPG(PPO):
         if config.aux_augmentations:
             require_images(self.task.observation_space, "aux_augmentations")
         self.aux_optimizer = Optimizer(policy, config, config.aux_lr)
-        self.length = min(policy.sequence_length, config.round_length(config.num_envs))
+        envs = 1 if config.batch_mode == "complete_episodes" else config.num_envs
+        self.length = min(policy.sequence_length, config.round_length(envs))
         self.quota = max(1, self.observations_kept(config) // config.aux_interval // self.length)
         self.buffer, self.batches_kept = AuxiliaryBuffer(self.quota * config.aux_interval), 0
 
@@ -128,7 +129,11 @@ class PPG(PPO):
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
         figures = super().improve(batch, data)
         kept = {key: data[key] for key in ("observations", "targets")}
-        if data["targets"].shape[1:] in ((), (self.length,)):  # The last batch may be cut short.
+        if self.policy.memories and (length := data["targets"].shape[1]) > self.length:
+            state = kept["observations"]["state"]
+            kept = take(kept, (slice(None), slice(self.length)))
+            kept["observations"]["state"] = state
+        if not self.policy.memories or length >= self.length:  # The last batch may be cut short.
             if (count := len(data["targets"])) > self.quota:
                 order = torch.cat(minibatch_indices(count, count, self.device))
                 kept = take(kept, order[: self.quota])

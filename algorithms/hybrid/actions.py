@@ -33,6 +33,8 @@ class HybridActions(nn.Module):
                     f" Boxes)), not {space}."
                 )
         self.choices, self.size = len(self.sizes), sum(self.sizes)
+        if not self.size:
+            raise InputError("no action has any parameter. Make the space Discrete, and try DQN.")
         owned = torch.eye(self.choices).repeat_interleave(torch.tensor(self.sizes), 1)
         self.register_buffer("owned", owned, persistent=False)
 

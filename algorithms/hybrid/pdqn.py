@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from algorithms.actor_critic.critics import Critics
@@ -26,7 +27,7 @@ class MultiPassCritics(Critics):
         choices = self.owned.shape[0]
         repeated = tree_map(lambda part: part.repeat_interleave(choices, 0), observations)
         q = super().forward(repeated, (actions[:, None] * self.owned).flatten(0, 1), first)
-        return q.unflatten(1, (-1, choices)).diagonal(dim1=2, dim2=3)
+        return torch.unflatten(q, 1, (-1, choices)).diagonal(dim1=2, dim2=3)
 
 
 class ParameterizedPolicy(HybridPolicy):

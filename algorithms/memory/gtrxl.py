@@ -69,7 +69,7 @@ class Layer(nn.Module):
         """`seen` is the cache and then the new steps. The others are `[new step, seen step]`."""
 
         def by_head(values: Tensor) -> Tensor:
-            return values.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
+            return torch.unflatten(values, -1, (self.heads, -1)).transpose(-3, -2)
 
         new, normed = len(distances), self.attention_norm(seen)
         query = by_head(self.query(normed[:, -new:]))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
@@ -13,6 +14,8 @@ from procgen_kit.api import (
     Curiosity,
     CuriosityOptions,
     Fraction,
+    InputError,
+    Slots,
     Task,
     Tree,
     register_algorithm,
@@ -94,7 +97,6 @@ class NGU(R2D2[NGUConfig]):
     """R2D2 with an episodic novelty bonus, scaled by RND, over a family of policies."""
 
     config_class = NGUConfig
-    saved_attributes = (*R2D2.saved_attributes, "episodic")
 
     def __init__(self, config: NGUConfig, policy: FamilyPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)
@@ -102,11 +104,19 @@ class NGU(R2D2[NGUConfig]):
             Curiosity(CuriosityOptions.model_validate({"type": kind}), config, self.task, device)
             for kind in ("rnd", "icm")
         )
-        self.episodic: dict[str, Tensor] = {}
+        self.episodic: EpisodicMemory | None = None
+        """It belongs to episodes in flight, so is not saved."""
 
     @classmethod
     def make_policy(cls, config: NGUConfig, task: Task) -> FamilyPolicy:
+        if not isinstance(task.action_space, spaces.Discrete):
+            raise InputError(f"NGU needs Discrete actions, not {task.action_space}.")
         return FamilyPolicy(config, task)
+
+    def read(self, slots: Slots) -> dict[str, Tree]:
+        data = super().read(slots)  # A last observation has no step, and so has no member either.
+        data["members"][:] = data["members"][:, [self.config.burn_in]]
+        return data
 
     def gammas(self, data: Tree) -> Tensor:
         share: Tensor = data["members"] / (self.config.num_policies - 1)
@@ -124,13 +134,10 @@ class NGU(R2D2[NGUConfig]):
                 embed(piece["next_observations"]) for piece in self.controllable.pieces(batch)
             ]
             embeddings = torch.cat(pieces).unflatten(0, batch.rewards.shape)
-            memory = EpisodicMemory(
-                embeddings.shape[1], self.config.episodic_memory_size, embeddings
-            )
-            if self.episodic and self.episodic["embeddings"].shape == memory.embeddings.shape:
-                vars(memory).update({k: v.to(self.device) for k, v in self.episodic.items()})
-            episodic = torch.stack(list(map(memory.novelty, embeddings, batch.ended)))
-        self.episodic = vars(memory)
+            envs, size = embeddings.shape[1], self.config.episodic_memory_size
+            if self.episodic is None or len(self.episodic.counts) != envs:
+                self.episodic = EpisodicMemory(envs, size, embeddings)
+            episodic = torch.stack(list(map(self.episodic.novelty, embeddings, batch.ended)))
         return episodic * lifelong
 
     def learn(self, batch: Batch) -> dict[str, float]:

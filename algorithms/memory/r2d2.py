@@ -44,6 +44,10 @@ class RecurrentQConfig(QLearningConfig):
     value_rescaling: bool = True
     """Learn about the square root of the values, so that rewards need no clipping."""
 
+    @property
+    def reach(self) -> int:
+        return self.burn_in + self.sequence_length + self.n_step
+
 
 class R2D2Config(RecurrentQConfig):
     residual: bool = False

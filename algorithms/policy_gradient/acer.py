@@ -63,7 +63,7 @@ class ACERPolicy(ReplayedPolicy):
         """The stochastic dueling network: V, plus an advantage centred on sampled actions."""
         many = parameters.detach().expand(_ACTIONS_FOR_THE_MEAN, *parameters.shape)
         tried = torch.cat([torch.stack(actions), self.network.distribution.sample(many)])
-        inputs = torch.cat([features.expand(len(tried), *features.shape), tried.clamp(-1, 1)], -1)
+        inputs = torch.cat([features.expand(len(tried), *features.shape), tried], -1)
         advantages = self.q_head(inputs).squeeze(-1)
         centred = advantages[: len(actions)] - advantages[len(actions) :].mean(0)
         values: Tensor = self.network.value_head(features) + centred
@@ -114,10 +114,13 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
     def store(self, batch: Batch) -> Slots:
         """Also takes one step on the fresh batch, before any on replayed ones."""
         slots, ended = super().store(batch), batch.ended.cpu()
+        if self.replay.added < self.config.num_steps_sampled_before_learning_starts:
+            return slots
         is_first = torch.cat([ended[-1:], ended[:-1]])
         is_first[:: self.config.rollout_fragment_length] = True
         fresh = to_tensors(self.read(slots[is_first.numpy()]), self.device)
         self.update(fresh | {"weights": torch.ones_like(fresh["rewards"][:, 0])})
+        self.updates += 1
         self.follow_targets()
         return slots
 

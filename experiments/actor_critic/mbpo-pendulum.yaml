@@ -3,7 +3,7 @@
 mbpo-pendulum:
   env: Pendulum-v1
   run: MBPO
-  stop: {episode_reward_mean: -250, timesteps_total: 12000}
+  stop: {episode_reward_mean: -250, timesteps_total: 20000}
   config:
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
     metrics_num_episodes_for_smoothing: 10

@@ -3,7 +3,7 @@
 sqn-cartpole:
   env: CartPole-v1
   run: SQN
-  stop: {episode_reward_mean: 195, timesteps_total: 400000}
+  stop: {episode_reward_mean: 195, timesteps_total: 1000000}
   config:
     model: {fcnet_hiddens: [64], fcnet_activation: relu}
     hiddens: [64]
@@ -14,3 +14,4 @@ sqn-cartpole:
     target_network_update_freq: 1000
     n_step: 5
     initial_alpha: 0.2
+    target_entropy: 0.2

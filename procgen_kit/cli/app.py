@@ -1,6 +1,8 @@
 """The commands and their flags. Each imports its work only when it runs, to keep --help quick."""
 
+import atexit
 import enum
+import gc
 import os
 import sys
 from pathlib import Path
@@ -282,6 +284,10 @@ def main(command: str | None = None, workspace: Path | None = None) -> None:
     from procgen_kit.plugins.registry import use_workspace
     from procgen_kit.plugins.workspace import around
 
+    # Loading torch and Ray makes a million lasting objects. Searching them for garbage, then and
+    # again at exit, takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     apply_ray_settings()
     # Idle torch threads would otherwise spin on the cores that the games need in their turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -27,9 +27,9 @@ def convert_off_policy(
     drop: Callable[..., None],
 ) -> None:
     """In place. `drop(values, key, place)` removes a key and reports that it has no effect."""
-    _buffer(config, drop)
+    _buffer(config, drop, "prioritized" if "epsilon" in accepted else "uniform")
     if "epsilon" in accepted and config.get("exploration_config"):
-        _exploration(config)
+        _exploration(config, "epsilon_spread" in accepted)
     if "alpha_lr" in accepted:
         for key, value in as_mapping(
             config.pop("optimization", None), "config.optimization"
@@ -49,7 +49,7 @@ def _set(values: dict[str, Any], key: str, value: Any, old: str) -> None:
         raise InputError(f"config.{old}: means the same as {key}, but differs. Keep one.")
 
 
-def _buffer(config: dict[str, Any], drop: Callable[..., None]) -> None:
+def _buffer(config: dict[str, Any], drop: Callable[..., None], old_default: str) -> None:
     buffer = as_mapping(config.get("replay_buffer_config"), "config.replay_buffer_config")
     old_keys = (*_BUFFER, *_ANNEALING, "prioritized_replay", "prioritized_replay_eps")
     old = {key: each.pop(key) for each in (buffer, config) for key in old_keys if key in each}
@@ -62,8 +62,9 @@ def _buffer(config: dict[str, Any], drop: Callable[..., None]) -> None:
         kind = "prioritized" if old.pop("prioritized_replay") else "uniform"
         _set(buffer, "type", kind, "prioritized_replay")
     about_priorities = [key for key in old if "prioritized" in key]
-    if about_priorities:
-        buffer.setdefault("type", "prioritized")  # It was on by default.
+    if old and "type" not in buffer:
+        buffer["type"] = old_default
+        notify(f"Replay is {old_default}, as it was by default beside these old keys.")
     for key in about_priorities:
         if buffer["type"] == "uniform" or key == "prioritized_replay_eps":
             drop(old, key, "")
@@ -79,16 +80,20 @@ def _buffer(config: dict[str, Any], drop: Callable[..., None]) -> None:
         config["replay_buffer_config"] = buffer
 
 
-def _exploration(config: dict[str, Any]) -> None:
+def _exploration(config: dict[str, Any], is_apex: bool) -> None:
     given = as_mapping(config.pop("exploration_config"), "config.exploration_config")
     kind = given.pop("type", "EpsilonGreedy")
+    if is_apex and kind == "PerWorkerEpsilonGreedy" and not given:
+        return  # That is what it does anyway.
     ends = given.pop("initial_epsilon", 1.0), given.pop("final_epsilon", 0.02)
     steps = given.pop("epsilon_timesteps", 10_000)
-    if given or kind not in ("EpsilonGreedy", "PerWorkerEpsilonGreedy"):
+    if given or kind != "EpsilonGreedy":
         raise InputError(
             f"config.exploration_config: {next(iter(given), kind)!r:.60} is not supported."
             " See `epsilon`, `exploration` and `noisy`."
         )
+    if is_apex:  # The file asks for one schedule in all runners.
+        config.setdefault("epsilon_spread", 0)
     _set(
         config,
         "epsilon",

@@ -17,6 +17,7 @@ from procgen_kit.plugins import workspace
 from procgen_kit.seeding import derive_seed
 
 _SHAPE = "should be an experiment's name, with env, run, stop and config indented under it."
+_LONELY = "scheduler has no effect on one trial. Set num_samples, or use grid_search."
 
 
 def load_trials(
@@ -65,7 +66,9 @@ def resolve_document(
         trials += _repeated(trial)
     for name in document:
         with located(name):
-            check_sweep([trial for trial in trials if trial.name == name])
+            check_sweep(own := [trial for trial in trials if trial.name == name])
+        if len(own) == 1 and own[0].scheduler:
+            trials[trials.index(own[0])] = own[0].with_config(_LONELY)
     return trials
 
 

@@ -15,10 +15,6 @@ def check_sweep(trials: Sequence[Trial]) -> None:
         raise InputError("scheduler: should be the same for all trials of an experiment.")
     if scheduler is None:
         return
-    if len(trials) < 2:
-        raise InputError(
-            "scheduler: has only one trial to compare. Set num_samples, or use grid_search."
-        )
     if scheduler.metric.startswith("evaluation/") and not first.config.evaluation_interval:
         raise InputError("scheduler.metric: is never reported without config.evaluation_interval.")
     if len({trial.game for trial in trials}) > 1:

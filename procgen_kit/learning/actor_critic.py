@@ -97,7 +97,8 @@ class ActorCritic(Policy):
         return values
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
-        return self._choose(*self(observations), explore)
+        parameters, values = self(observations)
+        return self._choose(parameters, values, explore)
 
     def _choose(self, parameters: Tensor, values: Tensor, explore: bool) -> tuple[Tree, Any]:
         if self.temperature != 1:

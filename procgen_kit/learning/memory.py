@@ -33,7 +33,7 @@ class LstmMemory(Memory):
         self.lstm = nn.LSTM(inputs, width, batch_first=True)
 
     def initial_state(self, count: int) -> Tensor:
-        return self.lstm.weight_hh_l0.new_zeros(count, 2, self.width)
+        return next(self.parameters()).new_zeros(count, 2, self.width)
 
     def forward(self, features: Tensor, state: Tree, starts: Tensor | None) -> tuple[Tensor, Tree]:
         cuts = [] if starts is None else starts.any(0).nonzero().flatten().tolist()

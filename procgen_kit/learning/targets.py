@@ -13,7 +13,10 @@ class Target(nn.Module):
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
         self.module: Any = copy.deepcopy(source).requires_grad_(False).eval()
-        self._parameters_of = list(self.module.parameters()), list(source.parameters())
+        self._parameters_of: tuple[Any, Any] = (
+            list(self.module.parameters()),
+            list(source.parameters()),
+        )
         self._buffers_of = list(self.module.buffers()), list(source.buffers())
 
     def forward(self, *inputs: Any) -> Any:

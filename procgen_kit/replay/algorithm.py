@@ -20,6 +20,8 @@ from procgen_kit.replay.config import OffPolicyConfig
 from procgen_kit.replay.storage import Slots
 from procgen_kit.trees import Tree, to_arrays, to_tensors
 
+_GOALS = ("achieved_goal", "desired_goal")
+
 
 class ExploringPolicy(Policy):
     """Knows how far training has come, in runners too, so that its exploration can follow."""
@@ -31,11 +33,12 @@ class ExploringPolicy(Policy):
         self.register_buffer("timesteps", torch.zeros((), dtype=torch.int64))
         self._random_timesteps = config.random_timesteps
         space = task.observation_space
-        keys = space.keys() if isinstance(space, spaces.Dict) else ()
-        if config.hindsight and not {"achieved_goal", "desired_goal"}.issubset(keys):
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        shapes = {getattr(parts.get(key), "shape", None) for key in _GOALS}
+        if config.hindsight and (None in shapes or len(shapes) > 1):
             raise InputError(
-                "config.hindsight: needs Dict observations with achieved_goal and desired_goal,"
-                f" not {space}."
+                "config.hindsight: needs Dict observations with achieved_goal and desired_goal"
+                f" of one shape, not {space}."
             )
 
     @property

@@ -176,5 +176,5 @@ class Replay:
         else:  # A new run has restored this one with other settings.
             self._chooser.set_open(np.flatnonzero(state["chooser"]["is_open"]), True)
         if len(state["uses"]) == len(self._uses):
-            self._uses = state["uses"]
+            self._uses = state["uses"].copy()
         self._generator.bit_generator.state, self.added = state["generator"], state["added"]

@@ -1,5 +1,6 @@
 """Choosing places in a replay buffer. A chooser knows nothing of what they hold."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Uniform:
         return {name: value for name, value in vars(self).items() if name != "_alpha"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(copy.deepcopy(state))  # Arrays that came through Ray are read-only.
 
 
 class Prioritized(Uniform):

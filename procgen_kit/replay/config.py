@@ -84,15 +84,25 @@ class OffPolicyConfig(LearningConfig):
     def whole_batch_size(self) -> int:
         return self.train_batch_size
 
+    @property
+    def reach(self) -> int:
+        """How many consecutive steps one sample reads."""
+        return self.n_step
+
     def round_length(self, envs: int) -> int:
         length = self.rollout_fragment_length
         return self.n_step if length == "auto" else length
 
     @model_validator(mode="after")
     def _replay_fits(self) -> "OffPolicyConfig":
-        needed = 2 * (self.round_length(1) + 1) * self.num_envs + self.train_batch_size
+        needed = 2 * (self.round_length(1) + self.reach) * self.num_envs + self.train_batch_size
         if self.replay_buffer_config.capacity < needed:
             raise ValueError(f"replay_buffer_config.capacity should be at least {needed:,}")
         if self.hindsight and self.n_step > 1:
             raise ValueError("hindsight relabels single steps, so needs n_step: 1")
+        if self.hindsight and (self.normalize_rewards or self.clip_rewards or self.curiosity):
+            raise ValueError(
+                "hindsight pays its own rewards, which normalize_rewards, clip_rewards and"
+                " curiosity would not reach. Remove those"
+            )
         return self

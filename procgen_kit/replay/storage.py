@@ -115,7 +115,7 @@ class Storage:
         return slots
 
     def _continued(self, source: int, first: Tree, needed: int) -> NDArray[np.bool_]:
-        """Which envs go on from their newest slot. After a resume or a lost runner, they don't."""
+        """Which envs go on from their newest slot. Those of a replaced runner do not."""
         newest, envs = self._newest.get(source), len(leaves(first)[0])
         if newest is None or len(newest) != envs:
             return np.zeros(envs, bool)
@@ -143,7 +143,7 @@ class Storage:
         names = ("observations", "steps", "has_step", "previous", "following", "position")
         arrays = {name: getattr(self, name) for name in names} if self.written else {}
         used = take(arrays, slice(min(self.written, self.capacity)))
-        return {"capacity": self.capacity, "written": self.written, "newest": self._newest, **used}
+        return {"capacity": self.capacity, "written": self.written, **used}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         def whole(used: Any) -> Any:
@@ -156,5 +156,5 @@ class Storage:
         state = dict(state)
         if (capacity := state.pop("capacity")) != self.capacity:
             raise RunError(f"the checkpoint's replay has a capacity of {capacity:,}. Keep that.")
-        self.written, self._newest = state.pop("written"), dict(state.pop("newest"))
+        self.written, self._newest = state.pop("written"), {}  # Every env starts anew.
         vars(self).update(tree_map(whole, state))

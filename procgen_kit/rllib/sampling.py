@@ -83,6 +83,10 @@ class AsynchronousRunners(RemoteRunners):
         samples = [reply for _, reply in replies]
         if samples and not any(isinstance(sample, RunError) for sample in samples):
             spent = sum(sample.game_steps for sample in samples)
+            if any(sample.budget_spent for sample in samples) and not self._held:
+                return samples
+            for sample in samples:
+                sample.budget_spent = False  # Only its own share was.
             self._send(replace(order, budget=order.budget - spent))
         return samples
 
@@ -91,10 +95,10 @@ class AsynchronousRunners(RemoteRunners):
         steps, runners = self._config.round_length(envs), self._config.num_env_runners
         for runner in self._group.healthy_worker_ids():
             free = order.budget - sum(self._held.values())
-            if runner in self._held or free <= 0:
-                continue
-            # Enough for a wrapper that skips frames. Near the end, that makes runners take turns.
+            # Enough for a wrapper that skips frames. The last of the budget goes to one runner.
             ample = max(_MOST_GAME_STEPS_TO_A_STEP * steps * envs, free // (2 * runners))
+            if runner in self._held or free <= 0 or (self._held and free < ample):
+                continue
             self._held[runner] = share = min(free, ample) if free < math.inf else 0
             call = _call(replace(order, steps=steps, budget=share or free))
             self._group.foreach_env_runner_async(call, tag="sample", remote_worker_ids=[runner])

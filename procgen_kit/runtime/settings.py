@@ -6,6 +6,7 @@ import secrets
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder.
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
     # Workers' output is shown, for the sake of plug-ins, but not Ray's own log lines in it.
@@ -26,6 +27,7 @@ _LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_enable_worker_prestart": "0",  # Idle workers only take memory.
+    "RAY_prestart_worker_first_driver": "0",
 }
 
 

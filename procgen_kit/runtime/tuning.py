@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 from ray import tune
+from ray.air._internal import usage
 
 from procgen_kit.experiment.machine import Machine, threads_for
 from procgen_kit.experiment.trial import Trial
@@ -133,7 +135,8 @@ def run_trials(
                     max_failures=_RESTARTS,
                 )
             )
-        with contextlib.suppress(_WoundDownError):
+        # For usage statistics, which are off, Tune would import MLflow and every other tracker.
+        with contextlib.suppress(_WoundDownError), mock.patch.object(usage, "tag_callbacks"):
             tune.run(
                 experiments,
                 scheduler=scheduler_for(sweep, display.tell),
