@@ -110,3 +110,14 @@ def test_a_missing_extra_prints_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "keras", None)
     with pytest.raises(InputError, match=r"pip install .*keras"):
         Loop(make_trial("procgen_env_wrapper", model={"custom_model": "impala_cnn_keras"}))
+
+
+@pytest.mark.parametrize(("run", "env"), [("Rainbow", "CartPole-v1"), ("TD3", "Pendulum-v1")])
+def test_off_policy_networks_export_too(run, env, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    loop, seen = Loop(make_trial(env, run)), torch.randn(5, 4 if run == "Rainbow" else 3)
+    export(save(loop, tmp_path / "saved"), tmp_path / "a.onnx")
+    (found,) = runtime.InferenceSession(tmp_path / "a.onnx").run(
+        None, {"observations": seen.numpy()}
+    )
+    torch.testing.assert_close(torch.tensor(found), loop.policy(seen), atol=1e-4, rtol=0)

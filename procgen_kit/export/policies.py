@@ -38,6 +38,8 @@ class Logits(nn.Module):
             raise InputError(f"{rollout.trial.experiment.run} has no network to export.")
         elif rollout.trial.config.model.get("use_lstm") or hasattr(self.policy, "memory"):  # type: ignore[attr-defined]
             raise InputError("a policy with memory cannot be exported.")
+        elif rollout.env.action_space.shape is None:
+            raise InputError("a policy with hybrid actions cannot be exported.")
         self.example = to_tensors(examples(space, 2))
 
     def forward(self, *arrays: Tensor) -> Any:
