@@ -15,7 +15,7 @@ SETTINGS = (
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*KIT, "train", "-f", "experiments/procgen-starter-example.yaml"]
+        command = [*KIT, "train", "--no-mlflow", "-f", "experiments/procgen-starter-example.yaml"]
         command += [part for setting in SETTINGS for part in ("--set", setting)]
         samples = run_and_watch([*command, "--local-dir", folder], interval=2)
     size = len(samples) // 10

@@ -23,7 +23,15 @@ SETTINGS = (
 
 
 def command(folder: str) -> list[str]:
-    train = [*KIT, "train", "-f", "experiments/procgen-starter-example.yaml", "--local-dir", folder]
+    train = [
+        *KIT,
+        "train",
+        "--no-mlflow",
+        "-f",
+        "experiments/procgen-starter-example.yaml",
+        "--local-dir",
+        folder,
+    ]
     return [*train, "--resume", *(part for setting in SETTINGS for part in ("--set", setting))]
 
 

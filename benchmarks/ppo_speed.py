@@ -26,6 +26,7 @@ def measure(command: list[str], folder: Path) -> tuple[float, float]:
 
 def kit(batch: int, iterations: int, folder: str) -> list[str]:
     command = [*KIT, "train", "-f", "experiments/impala-baseline.yaml", "--local-dir", folder]
+    command.append("--no-mlflow")  # The peer tracks nothing either.
     for setting in (
         "config.env_config.env_name=starpilot",
         "config.num_gpus_per_learner=0",

@@ -1,10 +1,12 @@
 import json
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import (
+    DATA,
     ROOT,
     SMALL_PPO,
     Loop,
@@ -18,11 +20,12 @@ from helpers import (
 )
 from processes import wait_for
 
+from procgen_kit.checkpoints.checkpoint import POLICY
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.grading.competition import Competition
 from procgen_kit.grading.referee import Referee
 from procgen_kit.grading.rules import Entry, Rules
-from procgen_kit.grading.scoring import check_game, score
+from procgen_kit.grading.scoring import check_game, score, stored_score
 
 TINY = SMALL_PPO | {"model": {"conv_filters": [[2, 8, 8]]}}
 CHEATS = """
@@ -189,3 +192,17 @@ def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
     assert [line.count("|") for line in lines] == [7] * 4
     with pytest.raises(InputError, match="graded under other rules"):
         Competition(bare).install(["--steps=1"])
+
+
+def test_stored_grades_of_format_1_still_open(tmp_path):
+    stored = json.loads((DATA / "grade_1/score.json").read_text())
+    checkpoint = SimpleNamespace(
+        description=SimpleNamespace(sha256={POLICY: stored["policy_sha256"]})
+    )
+    assert len(stored_score(DATA / "grade_1", checkpoint)["returns"]) == 100
+
+    run(["git", "init", "--bare", tmp_path])
+    grade = json.loads((DATA / "grade_1/grade.json").read_text())
+    write(tmp_path / f"competition/grades/{'0' * 40}.json", json.dumps(grade))
+    (entry,) = Competition(tmp_path).standings()
+    assert (entry["rank"], entry["score"]) == (1, grade["games"]["coinrun"]["normalized_return"])
