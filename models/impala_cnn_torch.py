@@ -36,10 +36,9 @@ class ResidualBlock(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        change: Tensor = self.first((self.norms[0](images) if self.norms else images).relu())
-        change = self.second((self.norms[1](change) if self.norms else change).relu_())
-        change.add_(images)
-        return change
+        inner = self.first((self.norms[0](images) if self.norms else images).relu())
+        change: Tensor = self.second((self.norms[1](inner) if self.norms else inner).relu_())
+        return change.add_(images)
 
 
 @register_model("impala_cnn_torch", ImpalaOptions)

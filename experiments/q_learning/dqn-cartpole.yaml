@@ -3,7 +3,7 @@
 dqn-cartpole:
   env: CartPole-v1
   run: DQN
-  stop: {episode_reward_mean: 195, timesteps_total: 1000000}
+  stop: {episode_reward_mean: 195, timesteps_total: 3000000}
   config:
     model: {fcnet_hiddens: [64], fcnet_activation: relu}
     hiddens: [64]
