@@ -3,7 +3,7 @@
 from procgen_kit.compat.old_gym import OldGymGame
 from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.environments.pools import EnvPoolEnvs
-from procgen_kit.environments.spaces import FrameStackSpace, is_image, space_tree
+from procgen_kit.environments.spaces import AgentSpace, FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.actor_critic import ActorCritic
@@ -18,6 +18,7 @@ from procgen_kit.learning.distributions import (
     distribution_for,
 )
 from procgen_kit.learning.memory import LstmMemory, Memory
+from procgen_kit.learning.normalizers import ValueHead
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Policy, Task, frames_to_float, over_time
 from procgen_kit.learning.returns import explained_variance, generalized_advantages
@@ -42,6 +43,7 @@ from procgen_kit.trees import Tree, leaves, take, to_tensors, tree_map
 __all__ = [
     "ActionDistribution",
     "ActorCritic",
+    "AgentSpace",
     "Algorithm",
     "Batch",
     "Callbacks",
@@ -78,6 +80,7 @@ __all__ = [
     "Target",
     "Task",
     "Tree",
+    "ValueHead",
     "VectorEnv",
     "VectorWrapper",
     "distribution_for",

@@ -47,6 +47,7 @@ PIXELS = {"model": {"conv_filters": [[2, 16, 16]]}, "observation_filter": "NoFil
 ENVS = {
     "Pendulum-v1": ("DDPG", "TD3", "D4PG", "MBPO"),
     "stop_on_target": ("PADDPG", "PDQN", "MPDQN", "HPPO", "HyAR"),
+    "errands": ("MAPPO", "MASAC", "QMIX", "WQMIX", "SelfPlay", "League"),
     "stacked_procgen_env": ("DrAC", "UCB-DrAC"),
 }
 RUNS = sorted(registry.load_all("algorithms"))
@@ -58,6 +59,10 @@ EXACTLY = {"atol": 0, "rtol": 0}
 def small(run, env, **more):
     accepted = option_names(registry.require("algorithms", run).factory.config_class)
     config = SMALL | (PIXELS if "procgen" in env else {}) | more
+    if env == "errands":
+        config = {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 32} | config
+    if "max_snapshots" in accepted:
+        config |= {"max_snapshots": 3, "observation_filter": "NoFilter"}
     if "sequence_length" in accepted or run == "ACER":
         config |= {"train_batch_size": 4, "training_intensity": 1}
     return make_trial(env, run, **{key: value for key, value in config.items() if key in accepted})
@@ -116,6 +121,8 @@ def test_it_learns_on_after_a_restore_exactly_as_without(run, env, tmp_path):
             "CartPole-v1",
             {"model": {"fcnet_hiddens": [8], "use_lstm": True, "max_seq_len": 4}},
         ),
+        ("MASAC", "errands", {"env_config": {"continuous": True}, "n_step": 3}),
+        ("MAPPO", "errands", {"policies": "separate", "batch_mode": "complete_episodes"}),
         ("IMPALA", "recall", {"model": {"fcnet_hiddens": [8], "use_lstm": True}}),
         ("PPG", "procgen_env_wrapper", {"level_replay": {}, "env_config": {"num_levels": 9}}),
     ],
@@ -157,6 +164,12 @@ def test_those_for_discrete_actions_train_on_procgen(run):
         ("PDQN", "Pendulum-v1", {}, "hybrid actions"),
         ("DQN", "CartPole-v1", {"hindsight": {}, "normalize_rewards": False}, "achieved_goal"),
         ("DQN", "CartPole-v1", {"model": {"use_lstm": True}}, "no memory"),
+        ("PPO", "errands", {}, "has several agents"),
+        ("MAPPO", "CartPole-v1", {}, "has one agent"),
+        ("QMIX", "errands", {"env_config": {"continuous": True}}, "discrete actions"),
+        ("League", "errands", {"env_config": {"agents": 3}}, "two agents"),
+        ("MAPPO", "errands", {"policies": {"a": ["runner_0"]}}, "runner_1 should be in one"),
+        ("MAPPO", "errands", {"policies": {"a": ["walker*"]}}, "names no agent"),
         ("DrAC", "CartPole-v1", {}, "images"),
         ("PPO", "procgen_env_wrapper", {"level_replay": {}}, "fixed set of levels"),
     ],

@@ -71,7 +71,7 @@ class GreedyPolicy(ExploringPolicy):
         return value_at(self.schedule, int(self.timesteps))
 
     def choose(self, q: Tensor, epsilon: float | Tensor, explore: bool) -> Tensor:
-        """Actions `[batch, branch]` for values `[batch, branch, option]`."""
+        """Actions `[batch, branch]` for values `[batch, branch, option]`. -inf bars an option."""
         best = q.argmax(-1)
         if not explore:
             return best
@@ -81,7 +81,7 @@ class GreedyPolicy(ExploringPolicy):
         if self.is_multinomial and not is_warming_up:
             noise = q - (-noise.log()).log()
         explores = torch.rand(len(q), 1, device=q.device) < epsilon
-        return torch.where(explores, self.head.masked(noise).argmax(-1), best)
+        return torch.where(explores, noise.masked_fill(q.isneginf(), -torch.inf).argmax(-1), best)
 
 
 class QPolicy(GreedyPolicy):

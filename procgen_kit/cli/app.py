@@ -127,6 +127,7 @@ def rollout(
     config: flags.RolloutConfig = "{}",
     json_file: flags.JsonFile = None,
     video_dir: flags.VideoDir = None,
+    opponent: flags.Opponent = None,
     monitor: flags.Monitor = False,
     env: flags.OtherEnv = None,
     out: flags.Out = None,
@@ -142,7 +143,7 @@ def rollout(
     checkpoint = choose_checkpoint(path, file, local_dir)
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
-    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old)
+    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent)
 
 
 @app.command()

@@ -59,6 +59,7 @@ RolloutConfig = Annotated[str, _text("JSON", "Changes to explore, env_config or 
 JsonFile = Annotated[Path | None, _text("FILE", "Write the results here.", "--json")]
 VideoDir = Annotated[Path | None, _text("DIR", "Write an MP4 of each episode here.")]
 Monitor = Annotated[bool, typer.Option("--monitor", help="The same as --video-dir videos.")]
+Opponent = Annotated[str | None, _text("PATH", "The other player: a checkpoint, or `random`.")]
 OtherEnv = Annotated[str | None, _text("NAME", "Play in another env with the same spaces.")]
 Out = Annotated[Path | None, _text("FILE", "Pickle every transition to this file.")]
 SaveInfo = Annotated[bool, typer.Option("--save-info", help="With --out: keep each step's info.")]

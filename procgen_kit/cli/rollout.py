@@ -4,6 +4,7 @@ import atexit
 import json
 import math
 import shutil
+import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +19,12 @@ from procgen_kit.compat.old_rollouts import TransitionRecorder, todays_path
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.options import as_mapping
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.storage import Storage, is_uri
+from procgen_kit.sampling.player import Outcome
 from procgen_kit.seeding import fresh_seed
 from procgen_kit.tracking.result_files import plain
 
@@ -80,9 +83,15 @@ def rollout(
     json_file: Path | None,
     video_dir: Path | None,
     old: OldFlags,
+    opponent: str | None = None,
 ) -> None:
     with located("--config"):
         changes = as_mapping(parse_yaml(config), "the value")
+    if opponent is not None:
+        if not find_algorithm(checkpoint.description.experiment["run"]).config_class.is_multi_agent:
+            raise InputError("--opponent: needs a checkpoint that was trained in a two-player env.")
+        if changes.setdefault("opponent", opponent) != opponent:
+            raise InputError("--opponent: --config names another. Keep one of them.")
     if old.run not in (None, run := checkpoint.description.experiment["run"]):
         raise InputError(f"--run: this checkpoint was trained by {run}, not {old.run}.")
     if episodes == 0 and not old.steps:
@@ -103,6 +112,8 @@ def rollout(
         output.notice(text)
     trained = checkpoint.description.result.get("timesteps_total", 0)
     output.console.print(f"Checkpoint: {checkpoint.folder} ({trained:,} steps), seed {seed}")
+    if rows := getattr(game.policy, "standings", list)():
+        output.table(list(rows[0]), [list(row.values()) for row in rows])
     outcomes, steps = [], 0
     for number, outcome in enumerate(game.play(video_dir)):
         outcomes.append(outcome)
@@ -120,10 +131,22 @@ def rollout(
     output.console.print(f"Mean return: {_figure(summary, 'mean_return', 2)} ({count})")
     if summary["normalized_return"] is not None:
         output.console.print(f"Normalised return: {_figure(summary, 'normalized_return', 3)}")
+    if getattr(game.trial.config, "opponent", None):
+        output.console.print(_record(outcomes))
+    elif names := outcomes[0].agent_returns:
+        for name in names:
+            mean = statistics.fmean((each.agent_returns or {})[name] for each in outcomes)
+            output.console.print(f"  {name}: {mean:.2f}")
     if video_dir:
         output.console.print(f"Videos: {video_dir}")
     if json_file:
         json_file.write_text(json.dumps(plain(summary), indent=2) + "\n")
+
+
+def _record(outcomes: list[Outcome]) -> str:
+    leads = [2 * each.total_reward - sum((each.agent_returns or {}).values()) for each in outcomes]
+    won, lost = sum(lead > 1e-9 for lead in leads), sum(lead < -1e-9 for lead in leads)
+    return f"Won {won:,}, drew {len(leads) - won - lost:,}, lost {lost:,}."
 
 
 def _figure(summary: dict[str, Any], key: str, decimals: int) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from procgen_kit.environments.spaces import examples
+from procgen_kit.environments.spaces import examples, reward_shape
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, RunError, describe
 from procgen_kit.trees import Tree, take
@@ -122,7 +122,6 @@ class Renewing(VectorWrapper):
             self._guard.tolerate(error)
             self._is_broken = True
             self._meter.lost.update(rows.tolist())
-            nothing = np.zeros(len(rows))
-            return Step(
-                examples(self.observation_space, len(rows)), nothing, nothing > 0, nothing > 0, {}
-            )
+            space, never = self.observation_space, np.zeros(len(rows), bool)
+            nothing = np.zeros((len(rows), *reward_shape(space)))
+            return Step(examples(space, len(rows)), nothing, never, never, {})

@@ -11,9 +11,10 @@ import numpy as np
 from gymnasium.wrappers import DelayObservation, FrameStackObservation
 
 from procgen_kit.environments.faults import layers
+from procgen_kit.environments.joint_env import JointEnv
 from procgen_kit.environments.one_env import reset_env, step_env
 from procgen_kit.environments.python_envs import PythonEnvs, Seat
-from procgen_kit.environments.spaces import space_tree
+from procgen_kit.environments.spaces import reward_shape, space_tree
 from procgen_kit.environments.vector_env import Meter, Rows, Step, VectorEnv
 from procgen_kit.environments.verdicts import judge_info, judge_observation, judge_outcome
 from procgen_kit.errors import InputError, RunError, describe, located
@@ -68,6 +69,8 @@ class Inspection:
         """The vector copies into arrays of its own, which hides wrong shapes and dtypes."""
         with self._call("making the env"):
             env = game.make_one(Seat(_SEEDS[0], Meter(1), 0))
+        if isinstance(env, JointEnv):
+            env.is_judged = True
         with self._closing(env):
             actions, has_ended = _action_source(env.action_space, 0), False
             watch, ended = _Watch(), True
@@ -80,7 +83,9 @@ class Inspection:
                 with self._call(f"step {count + 1}"):
                     observation, *rest = step_env(env, actions())
                     judge_observation(env.observation_space, observation, ())
-                    judge_outcome(rest[0], rest[1], rest[2], rest[3], ())
+                    judge_outcome(
+                        rest[0], rest[1], rest[2], rest[3], (), reward_shape(env.observation_space)
+                    )
                 self._note_reuse(watch, observation)
                 ended = rest[1] or rest[2]
                 has_ended |= bool(ended)
@@ -172,7 +177,7 @@ class Inspection:
                 if not isinstance(step, Step):
                     raise InputError(f"it should return a Step, not a {type(step).__name__}.")
                 judge_observation(env.observation_space, step.observations, rows.shape)
-                judge_outcome(*step[1:], rows.shape)
+                judge_outcome(*step[1:], rows.shape, reward_shape(env.observation_space))
             record(rows, *step[:4])
             taken[rows] += 1
             ages[rows] += 1

@@ -1,4 +1,4 @@
-"""What `env` may name: a plug-in, else an EnvPool task, else a Gymnasium id."""
+"""What `env` may name: a plug-in, else an EnvPool task, a Gymnasium id or a PettingZoo module."""
 
 import functools
 import importlib
@@ -17,7 +17,7 @@ from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.registry import Plugin
 
-_GYMNASIUM_PREFIX = "gymnasium/"
+_GYMNASIUM_PREFIX, _PETTINGZOO_PREFIX = "gymnasium/", "pettingzoo/"
 _SET_BY_THE_KIT = {
     *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info", "render_mode"),
@@ -43,6 +43,8 @@ def find_env(name: str) -> Plugin:
     try:
         if name in tasks:
             return _envpool_task(name)
+        if name.startswith(_PETTINGZOO_PREFIX):
+            return _pettingzoo_env(name)
         module, _, env_id = name.removeprefix(_GYMNASIUM_PREFIX).rpartition(":")
         if module:
             importlib.import_module(module)
@@ -64,6 +66,17 @@ def _envpool_task(task: str) -> Plugin:
         if key not in _SET_BY_THE_KIT
     }
     return Plugin(task, make, create_model("EnvOptions", __base__=_AsGiven, **fields))
+
+
+def _pettingzoo_env(name: str) -> Plugin:
+    module = importlib.import_module(name.removeprefix(_PETTINGZOO_PREFIX))
+    if not hasattr(module, "parallel_env"):
+        raise InputError(f"the module {module.__name__} has no parallel_env.")
+
+    def make(options: Options, seeds: Sequence[int]) -> PythonEnvs:
+        return PythonEnvs(lambda: module.parallel_env(**options.model_dump()), seeds)
+
+    return Plugin(name, make, _AnyOptions)
 
 
 def _gymnasium_env(env_id: str) -> Plugin:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from procgen_kit.environments.env_process import EnvProcess
 from procgen_kit.environments.faults import FaultGuard
+from procgen_kit.environments.joint_env import as_gymnasium
 from procgen_kit.environments.one_env import draw, reset_env, step_env
-from procgen_kit.environments.spaces import examples
+from procgen_kit.environments.spaces import examples, reward_shape
 from procgen_kit.environments.vector_env import Meter, Rows, Simulator, Step, VectorEnv
 from procgen_kit.errors import InputError
 from procgen_kit.seeding import derive_seed
@@ -69,7 +70,7 @@ class PythonEnvs(Simulator):
     guard: FaultGuard | None = None
     """With a guard, an env that fails is replaced on its own while the others play on."""
 
-    def __init__(self, make: Callable[[], gymnasium.Env[Any, Any]], seeds: Sequence[int]) -> None:
+    def __init__(self, make: Callable[[], Any], seeds: Sequence[int]) -> None:
         self._make, meter = make, Meter(len(seeds))
         self._seats = [Seat(seed, meter, row) for row, seed in enumerate(seeds)]
         first = self.make_one(self._seats[0])
@@ -112,7 +113,7 @@ class PythonEnvs(Simulator):
     def simulate(self, actions: Tree, rows: Rows) -> Step:
         count = len(rows)
         rewards, terminated, truncated = (
-            np.zeros(count),
+            np.zeros((count, *reward_shape(self.observation_space))),
             np.zeros(count, bool),
             np.zeros(count, bool),
         )
@@ -148,12 +149,7 @@ class PythonEnvs(Simulator):
                 env = self._make()
         finally:
             current_seat.reset(token)
-        if not isinstance(env, gymnasium.Env):
-            raise InputError(
-                f"register_env wants a gymnasium.Env, not a {type(env).__name__}."
-                " For a VectorEnv, use register_vector_env."
-            )
-        return env
+        return as_gymnasium(env)
 
     def _build(self, seat: Seat) -> gymnasium.Env[Any, Any]:
         if self._in_subprocesses:

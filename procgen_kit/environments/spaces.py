@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from procgen_kit.errors import InputError
 from procgen_kit.trees import Tree, tree_map
@@ -18,6 +19,41 @@ class FrameStackSpace(spaces.Box):
     def __init__(self, shape: tuple[int, ...], frames: int) -> None:
         super().__init__(0, 255, shape, np.uint8)
         self.frames = frames
+
+
+class AgentSpace(spaces.Dict):
+    """What all agents of a multi-agent env see. Its rewards are `[agent]`.
+
+    `observations` is `[agent, ...]`, and holds the last one of an agent that has left. `state` is
+    the env's own, or else all observations joined. `action_masks` is `[agent, action_size]`, and
+    marks the legal choices, or the entries of a continuous action that are no padding. `present`
+    marks the agents that are to act, and `terminated` those whose latest step was a true end.
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        sight: spaces.Box,
+        state: spaces.Box,
+        action_size: int,
+        is_discrete: bool,
+    ) -> None:
+        def flags(*shape: int) -> spaces.Box:
+            return spaces.Box(0, 1, (len(names), *shape), np.bool_)  # type: ignore[arg-type]
+
+        super().__init__(
+            observations=batch_space(sight, len(names)),
+            state=state,
+            action_masks=flags(action_size),
+            present=flags(),
+            terminated=flags(),
+        )
+        self.names, self.sight = names, sight
+        self.action_size, self.is_discrete = action_size, is_discrete
+
+
+def reward_shape(observed: Space[Any]) -> tuple[int, ...]:
+    return (len(observed.names),) if isinstance(observed, AgentSpace) else ()
 
 
 def space_tree(space: Space[Any]) -> Tree:

@@ -25,6 +25,7 @@ class Step(NamedTuple):
     observations: Tree
     """Where an episode ended, this is its last observation."""
     rewards: NDArray[np.floating]
+    """With an `AgentSpace`, `[env, agent]`."""
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     """The episode was cut off, by a time limit for instance, and could have gone on."""
@@ -52,6 +53,8 @@ class Meter(StepCount):
     def __init__(self, num_envs: int) -> None:
         super().__init__()
         self.returns = np.zeros(num_envs)
+        """With several agents, their mean."""
+        self.agent_returns = np.zeros((num_envs, 0))
         self.lengths = np.zeros(num_envs, np.int64)
         self.level_seeds: NDArray[np.int64] | None = None
         self.lost: set[int] = set()
@@ -60,6 +63,14 @@ class Meter(StepCount):
     def charge(self, rows: Rows) -> None:
         self.add(len(rows))
         self.lengths[rows] += 1
+
+    def pay(self, rows: Rows, rewards: Any) -> None:
+        if np.ndim(rewards) == 2:
+            if not self.agent_returns.size:
+                self.agent_returns = np.zeros((len(self.returns), rewards.shape[1]))
+            self.agent_returns[rows] += rewards
+            rewards = rewards.mean(1)
+        self.returns[rows] += rewards
 
     def note_levels(self, rows: Rows, seeds: Any) -> None:
         if self.level_seeds is None:
@@ -122,7 +133,7 @@ class Simulator(VectorEnv):
     def step(self, actions: Tree, rows: Rows) -> Step:
         self._meter.charge(rows)
         step = self.simulate(actions, rows)
-        self._meter.returns[rows] += step.rewards
+        self._meter.pay(rows, step.rewards)
         return step
 
 

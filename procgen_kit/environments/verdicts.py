@@ -31,9 +31,14 @@ def judge_observation(
 
 
 def judge_outcome(
-    reward: Any, terminated: Any, truncated: Any, info: Any, leading: Leading
+    reward: Any,
+    terminated: Any,
+    truncated: Any,
+    info: Any,
+    leading: Leading,
+    agents: tuple[int, ...] = (),
 ) -> None:
-    if not np.isfinite(_numbers("the reward", reward, leading)).all():
+    if not np.isfinite(_numbers("the reward", reward, leading, agents)).all():
         raise InputError(f"the reward should be finite, but is {reward}.")
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if _numbers(name, flag, leading).dtype != bool:

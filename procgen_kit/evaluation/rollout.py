@@ -14,12 +14,16 @@ from torch import Tensor, nn
 
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
+from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.compat.translate import translate_rollout_config
 from procgen_kit.environments.faults import FaultGuard
+from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
-from procgen_kit.errors import InputError, located
+from procgen_kit.errors import InputError, located, notify
+from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
+from procgen_kit.learning.policy import Policy
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.player import Outcome, Player, Table
 from procgen_kit.seeding import derive_seed, seed_process
@@ -57,11 +61,10 @@ class Rollout:
                 stock = StockPlayer(trial, weights, Table(self.env, config, callbacks))
             self.policy, self._play = stock.runner.module, stock.play
         else:
-            self.policy = policy = trial.make_policy(
-                self.env.observation_space, self.env.action_space
-            )
-            with _weights_must_fit():
-                policy.load_state_dict(weights)
+            self.policy = policy = _load_policy(trial, weights, self.env)
+            if opponent := getattr(config, "opponent", None):
+                with located("opponent"):
+                    policy = Versus(policy, *load_opponent(opponent, trial, self.env))
             self._play = partial(
                 play_episodes, Player(self.env, policy.to(device), config, device, callbacks)
             )
@@ -97,6 +100,35 @@ class Rollout:
                 if self._guard:
                     self._guard.note_finished_episode()
                 yield outcome
+
+
+def _load_policy(trial: Trial, weights: dict[str, Tensor], env: VectorEnv) -> Policy:
+    policy = trial.make_policy(env.observation_space, env.action_space)
+    with _weights_must_fit():
+        policy.load_state_dict(weights)
+    policy.prepare_rollout()
+    return policy
+
+
+def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool]:
+    """Its policy, as its own rollout would have it, and whether that explores."""
+    space = env.observation_space
+    if not isinstance(space, AgentSpace) or len(space.names) != 2:
+        raise InputError(f"needs an env with two agents, which '{trial.experiment.env}' is not.")
+    if name == "random":
+        return RandomAgents(space), True
+    checkpoint = find_checkpoint(Path(name).expanduser(), notify)
+    with located(checkpoint.folder):
+        other = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
+        if not other.config.is_multi_agent:
+            raise InputError(f"{other.experiment.run} is no multi-agent algorithm.")
+        if other.experiment.env != trial.experiment.env:
+            notify(f"The opponent was trained in '{other.experiment.env}'.")
+        other = other.for_rollout({})
+        policy = _load_policy(other, checkpoint.weights(), env)
+    trained = checkpoint.description.result.get("timesteps_total", 0)
+    notify(f"The opponent is {checkpoint.folder} ({trained:,} steps).")
+    return policy, other.config.explore
 
 
 def best_device() -> torch.device:
@@ -160,6 +192,7 @@ def summarize(
                 "return": outcome.total_reward,
                 "length": outcome.length,
                 "level_seed": outcome.level_seed,
+                **({"agent_returns": outcome.agent_returns} if outcome.agent_returns else {}),
             }
             for outcome in outcomes
         ],

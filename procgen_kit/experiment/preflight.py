@@ -17,6 +17,7 @@ from procgen_kit.trees import leaves, to_tensors
 _BYTES_BESIDE_AN_OBSERVATION = 64
 _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
+_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:

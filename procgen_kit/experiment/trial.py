@@ -13,6 +13,7 @@ from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.lookup import find_env
 from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
+from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
@@ -28,7 +29,7 @@ from procgen_kit.seeding import derive_seed
 
 _ONLY_IN_RLLIB = ("APPO", "DreamerV3", "IQL", "MARWIL")
 _ALSO_IN_RLLIB = ("BC", "CQL", "DQN", "IMPALA", "SAC")
-ROLLOUT_KEYS = ("explore", "temperature", "env_config", "horizon")
+ROLLOUT_KEYS = ("explore", "temperature", "env_config", "horizon", "opponent", "player")
 
 
 class Experiment(Options):
@@ -142,12 +143,27 @@ class Trial:
                     f"'{plugin.name}' should return a VectorEnv with one env per seed."
                     " For one Gymnasium env, use register_env."
                 )
+            self._check_agents(env)
         if self.config.preprocessor:
             with located("config.preprocessor"):
                 return Preprocessed(
                     env, self.config.preprocessor, getattr(self.config, "model", {})
                 )
         return env
+
+    def _check_agents(self, env: VectorEnv) -> None:
+        config, name, run = self.config, self.experiment.env, self.experiment.run
+        has_agents = isinstance(env.observation_space, AgentSpace)
+        if has_agents and config.preprocessor:
+            raise InputError(f"'{name}' has several agents, so takes no config.preprocessor.")
+        learns = config.is_stock or isinstance(config, LearningConfig)
+        if learns and has_agents != config.is_multi_agent:
+            env.close()
+            raise InputError(
+                f"'{name}' has several agents, but {run} is for one. See docs/multi-agent.md."
+                if has_agents
+                else f"'{name}' has one agent, but {run} needs a PettingZoo parallel env."
+            )
 
     def make_guarded_env(self, seeds: list[int], guard: FaultGuard) -> VectorEnv:
         """One that is renewed after a fault."""
@@ -163,10 +179,10 @@ class Trial:
         return Renewing(env, renewed, guard)
 
     def task(self, observation_space: Space[Any], action_space: Space[Any]) -> Task:
-        def model(extra_inputs: int) -> nn.Module:
+        def model(observed: Space[Any], extra_inputs: int) -> nn.Module:
             if not isinstance(self.config, LearningConfig):
                 raise InputError("an algorithm that uses a model needs a LearningConfig.")
-            return make_model(self.config, observation_space, action_space, extra_inputs)
+            return make_model(self.config, observed, action_space, extra_inputs)
 
         return Task(observation_space, action_space, model)
 

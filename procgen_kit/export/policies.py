@@ -34,6 +34,8 @@ class Logits(nn.Module):
             space = self.policy.observation_space  # type: ignore[assignment]
             if self.policy.is_stateful() or rollout.trial.config.observation_filter != "NoFilter":  # type: ignore[operator, attr-defined]
                 raise InputError("RLlib's policies export only without memory or a filter.")
+        elif rollout.trial.config.is_multi_agent:
+            raise InputError("a multi-agent policy cannot be exported.")
         elif type(self.policy).forward is nn.Module.forward:
             raise InputError(f"{rollout.trial.experiment.run} has no network to export.")
         elif rollout.trial.config.model.get("use_lstm") or hasattr(self.policy, "memory"):  # type: ignore[attr-defined]

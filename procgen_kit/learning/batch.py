@@ -19,6 +19,7 @@ class Batch:
     """`[time + 1, env, ...]`. After an episode's end comes the next one's first observation."""
     actions: Tree
     rewards: Tensor
+    """With an `AgentSpace`, `[time, env, agent]`."""
     terminated: Tensor
     truncated: Tensor
     """A time-out. Never true together with `terminated`."""
@@ -31,7 +32,7 @@ class Batch:
 
     @property
     def size(self) -> int:
-        return self.rewards.numel()
+        return self.terminated.numel()
 
     @property
     def ended(self) -> Tensor:

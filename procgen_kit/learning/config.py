@@ -40,6 +40,8 @@ class SamplingConfig(Options):
     """Whether remote runners play on while the learner learns, and deliver one by one."""
     takes_lstm: ClassVar[bool] = False
     """Whether the algorithm honours `model.use_lstm`."""
+    is_multi_agent: ClassVar[bool] = False
+    """Whether the algorithm is for envs with an `AgentSpace`."""
 
     env_config: dict[str, Any] = {}
     """The env's own options."""
@@ -66,7 +68,7 @@ class SamplingConfig(Options):
     clip_actions: bool = True
     """Clip continuous actions to the env's bounds."""
     evaluation_config: dict[str, Any] = {}
-    """What differs in rollout: `explore`, `temperature`, `env_config` and `horizon`."""
+    """For rollout: `explore`, `temperature`, `env_config`, `horizon`, `opponent` and `player`."""
     evaluation_interval: NonNegativeInt | None = None
     """Roll out after every so many iterations, on held-out levels if training has a fixed set."""
     evaluation_duration: PositiveInt = 10

@@ -1,5 +1,6 @@
 """Running statistics for observations, rewards and values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,11 +43,17 @@ class RunningMoments(nn.Module):
             self.variance.lerp_(variance, share).add_(share * (1 - share) * shift**2)
 
 
+def _all(observations: Tree) -> Tree:
+    return observations
+
+
 class ObservationNormalizer(nn.Module):
     """Standardises each Box of an observation. It is part of the policy, so rollout has it too."""
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
+        self.select: Callable[[Tree], Tree] = _all
+        """From a batch of the env's observations, those that this layer is given."""
         self._spaces = space_tree(space)
         boxes = [leaf for leaf in leaves(self._spaces) if isinstance(leaf, spaces.Box)]
         self.moments = nn.ModuleList(RunningMoments(box.shape) for box in boxes)
@@ -58,7 +65,7 @@ class ObservationNormalizer(nn.Module):
         return self._for_each_box(standardize, observations)
 
     def update(self, observations: Tree) -> None:
-        self._for_each_box(RunningMoments.update, observations)
+        self._for_each_box(RunningMoments.update, self.select(observations))
 
     def _for_each_box(self, function: Any, observations: Tree) -> Tree:
         moments = iter(self.moments)
@@ -79,7 +86,8 @@ class RewardScaler(nn.Module):
         self._returns: dict[int, Tensor] = {}  # Belongs to episodes in flight, so it is not saved.
 
     def forward(self, rewards: Tensor, ended: Tensor, source: int = 0) -> Tensor:
-        """Both are `[time, env]`, and continue the previous call's with this `source`."""
+        """Both begin `[time, env]`, and continue the previous call's with this `source`."""
+        ended = ended.view(*ended.shape, *[1] * (rewards.ndim - 2))
         running = self._returns.get(source)
         if running is None or running.shape != rewards.shape[1:]:
             running = torch.zeros_like(rewards[0])

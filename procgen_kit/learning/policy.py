@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from procgen_kit.environments.spaces import examples
+from procgen_kit.environments.spaces import AgentSpace, examples
 from procgen_kit.errors import InputError
+from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
 
@@ -34,6 +35,13 @@ class Policy(nn.Module, ABC):
         """Called instead of `act` if there is a state. It returns the next state as well."""
         raise NotImplementedError("a policy with an initial_state needs act_with_state")
 
+    def prepare_rollout(self) -> None:
+        """Called once the weights are loaded, if the policy is to be scored and not trained."""
+
+    def standings(self) -> list[dict[str, Any]]:
+        """The rows of a table that rollout prints, for a policy that holds several players."""
+        return []
+
 
 @dataclass(frozen=True)
 class Task:
@@ -41,14 +49,31 @@ class Task:
 
     observation_space: Space[Any]
     action_space: Space[Any]
-    _make_model: Callable[[int], nn.Module]
+    _make_model: Callable[[Space[Any], int], nn.Module]
+
+    def observing(self, part: Literal["observations", "state"]) -> "Task":
+        """With an `AgentSpace`: for a network that reads one agent's observation, or the state."""
+        whole = self.observation_space
+        assert isinstance(whole, AgentSpace)
+
+        def select(joint: Tree) -> Tree:
+            return joint[part] if part == "state" else joint[part][joint["present"]]
+
+        def make_model(space: Space[Any], extra_inputs: int) -> nn.Module:
+            model = self._make_model(space, extra_inputs)
+            for layer in model.modules():
+                if isinstance(layer, ObservationNormalizer):
+                    layer.select = select
+            return model
+
+        return Task(whole[part] if part == "state" else whole.sight, self.action_space, make_model)
 
     def make_encoder(self, extra_inputs: int = 0) -> tuple[nn.Module, int]:
         """A new copy of the model, which maps observations to `[batch, width]`, and that width.
 
         With `extra_inputs` it takes a pair: the observations, and so many numbers beside each.
         """
-        model = self._make_model(extra_inputs)
+        model = self._make_model(self.observation_space, extra_inputs)
         example = to_tensors(examples(self.observation_space, 2))
         example = (example, torch.zeros(2, extra_inputs)) if extra_inputs else example
         with torch.no_grad():

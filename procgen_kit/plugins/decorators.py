@@ -33,7 +33,7 @@ def register_vector_env(
 
 
 def register_env(name: str, options: type[Options] = Options) -> Callable[[FactoryT], FactoryT]:
-    """Decorates `factory(options)`, which returns one Gymnasium env.
+    """Decorates `factory(options)`, which returns one Gymnasium or PettingZoo parallel env.
 
     `options` validates `env_config`.
     """

@@ -88,7 +88,7 @@ class Replay:
         for _ in range(n_step - 1):
             places = ahead % storage.capacity
             goes_on &= storage.has_step[places]
-            data["rewards"] += goes_on * discounts * storage.steps["rewards"][places]
+            data["rewards"] += (goes_on * discounts * storage.steps["rewards"][places].T).T
             is_alive = ~storage.steps["terminated"][places]
             discounts = np.where(goes_on, discounts * np.float32(gamma) * is_alive, discounts)
             ahead = np.where(goes_on, storage.following[places], ahead)

@@ -41,7 +41,7 @@ class Storage:
 
     def add(self, batch: Batch) -> Slots:
         """Returns the slots that gained a step, `[time, env]`."""
-        (time, envs), capacity = batch.rewards.shape, self.capacity
+        (time, envs), capacity = batch.terminated.shape, self.capacity
         seen, ended = to_arrays(batch.observations), to_arrays(batch.ended)
         steps = {"actions": batch.actions, "rewards": batch.rewards, **batch.extras}
         steps = to_arrays(steps | {"terminated": batch.terminated})

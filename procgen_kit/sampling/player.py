@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from procgen_kit.environments.spaces import zeros
+from procgen_kit.environments.spaces import AgentSpace, zeros
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.policy import Policy
@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     length: int
     level_seed: int | None
     custom_metrics: dict[str, float]
+    agent_returns: dict[str, float] | None = None
 
 
 class Table:
@@ -44,10 +45,15 @@ class Table:
         self._actions_taken = np.zeros(env.num_envs, np.int64)
         self._hooks = {hook for hook in EPISODE_HOOKS if overrides(callbacks, hook)}
         self._episodes: dict[int, Episode] = {}
+        space = env.observation_space
+        self._agents = space.names if isinstance(space, AgentSpace) else []
+        self._scored = np.ones((env.num_envs, len(self._agents)), bool)
+        """The agents whose mean return is an episode's score."""
 
     def begin(self, rows: Rows) -> None:
         meter = self.env._meter
         meter.returns[rows] = meter.lengths[rows] = self._actions_taken[rows] = 0
+        meter.agent_returns[rows] = 0
         put(self.observations, rows, self.env.reset(rows))
         meter.lost.difference_update(rows.tolist())
         for row in rows.tolist() if self._hooks else ():
@@ -75,17 +81,21 @@ class Table:
         return step, rows[ends]
 
     def outcomes(self, ended: Rows) -> list[Outcome]:
+        if self._agents:
+            ended = ended[self._scored[ended].any(1)]
         return [self.outcome(row) for row in ended.tolist() if row not in self.env._meter.lost]
 
     def outcome(self, row: int) -> Outcome:
         """Of the episode that has just ended in this env."""
         meter = self.env._meter
         metrics = self._episodes[row].custom_metrics if self._hooks else {}
+        returns = meter.agent_returns[row]
         return Outcome(
-            float(meter.returns[row]),
+            float(returns[self._scored[row]].mean() if self._agents else meter.returns[row]),
             int(meter.lengths[row]),
             self._level_seed(row),
             {name: float(value) for name, value in metrics.items()},
+            dict(zip(self._agents, returns.tolist(), strict=True)) or None,
         )
 
     def _index(self, rows: Rows) -> Rows | slice:
@@ -96,7 +106,7 @@ class Table:
         lost = np.isin(rows, list(self.env._meter.lost))
         put(step.observations, lost, take(self.observations, rows[lost]))
         return step._replace(
-            rewards=np.where(lost, 0, step.rewards),
+            rewards=np.where(lost, 0, step.rewards.T).T,
             terminated=step.terminated & ~lost,
             truncated=step.truncated | lost,
         )
@@ -116,7 +126,7 @@ class Table:
             episode.length = int(self.env._meter.lengths[row])
             episode.last_observation = take(step.observations, at)
             episode.last_action = take(actions, at)
-            episode.last_reward = float(step.rewards[at])
+            episode.last_reward = float(np.mean(step.rewards[at]))
             episode.last_info = take(dict(step.info), at)
             if every_step:
                 self._callbacks.on_episode_step(episode=episode)
@@ -165,7 +175,12 @@ class Player(Table):
             actions, extras = to_arrays((actions, extras))
         if self._records_levels and (seeds := self.env._meter.level_seeds) is not None:
             extras["level_seeds"] = seeds[rows]
-        return Move(actions, extras, *self.apply(self._convert(actions), rows))
+        step, ended = self.apply(self._convert(actions), rows)
+        if "scored" in extras and self._agents:  # A policy that takes sides is told how they stand.
+            self._scored[rows] = extras["scored"]
+            returns = self.env._meter.agent_returns[rows]
+            extras["agent_returns"] = returns if returns.size else np.zeros(step.rewards.shape)
+        return Move(actions, extras, step, ended)
 
 
 def _copy(state: torch.Tensor | None) -> torch.Tensor | None:

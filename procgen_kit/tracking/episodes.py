@@ -24,10 +24,13 @@ class EpisodeWindow:
     def results(self) -> dict[str, Any]:
         returns = _summary([outcome.total_reward for outcome in self._outcomes])
         length = _summary([outcome.length for outcome in self._outcomes])["mean"]
-        custom = defaultdict(list)
+        custom, agents = defaultdict(list), defaultdict(list)
         for outcome in self._outcomes:
             for name, value in outcome.custom_metrics.items():
                 custom[name].append(value)
+            for name, value in (outcome.agent_returns or {}).items():
+                agents[name].append(value)
+        each = {name: statistics.fmean(values) for name, values in agents.items()}
         return {
             **{f"episode_reward_{kind}": value for kind, value in returns.items()},
             "episode_len_mean": length,
@@ -43,6 +46,7 @@ class EpisodeWindow:
                 "episode_len_mean": length,
                 "num_episodes": self._new,
                 "num_episodes_lifetime": self._total,
+                **({"agent_episode_returns_mean": each} if each else {}),
             },
         }
 

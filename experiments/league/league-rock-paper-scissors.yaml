@@ -1,0 +1,24 @@
+# A cyclic game. Roll out with --config '{player: mixture}'.
+league-rock-paper-scissors:
+  env: matrix_game
+  run: League
+  stop: {timesteps_total: 3e4}
+  config:
+    env_config:
+      zero_sum: true
+      payoffs:  # With two more moves that always lose, so that the untrained policy is no answer.
+        - [0, -1, 1, 1, 1]
+        - [1, 0, -1, 1, 1]
+        - [-1, 1, 0, 1, 1]
+        - [-1, -1, -1, 0, 0]
+        - [-1, -1, -1, 0, 0]
+    num_envs_per_env_runner: 256
+    train_batch_size: 256
+    minibatch_size: 256
+    num_epochs: 2
+    lr: 0.02
+    kl_coeff: 0
+    entropy_coeff: 0.03
+    snapshot_interval: 2000
+    rating_share: 0.3
+    model: {fcnet_hiddens: [8]}
