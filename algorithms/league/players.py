@@ -105,4 +105,4 @@ class Players(TeamActorCritic):
                 active.tolist(), payoffs.elo(active, self.first_snapshot), shares, strict=True
             )
         ]
-        return sorted(rows, key=lambda row: -row["Elo"])  # type: ignore[operator]
+        return sorted(rows, key=lambda row: -row["Elo"])

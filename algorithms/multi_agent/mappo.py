@@ -30,7 +30,7 @@ from procgen_kit.api import (
 )
 
 
-class MAPPOConfig(TeamOptions, PPOConfig):
+class MAPPOConfig(TeamOptions, PPOConfig):  # type: ignore[misc]
     augmentations: list[Any] = Field([], max_length=0)
     """Not available."""
     level_replay: None = None
@@ -132,7 +132,7 @@ class MAPPO(PPO):
         data["log_probs"] = policy.distribution.log_prob(data["action_parameters"], data["actions"])
         if config.normalize_values and len(data["targets"]):
             policy.value_head.rescale(data["targets"])
-        return data
+        return dict(data)
 
     def _values(self, rows: Tree) -> Tensor:
         pieces = torch.arange(len(rows["members"]), device=self.device)

@@ -19,7 +19,7 @@ from procgen_kit.api import (
 )
 
 
-class MASACConfig(TeamOptions, SACConfig):
+class MASACConfig(TeamOptions, SACConfig):  # type: ignore[misc]
     hindsight: None = None
 
 
@@ -39,7 +39,7 @@ class SoftTeam(ExploringPolicy):
 
         self.actors = self.roster.team(actor)
 
-    def forward(self, joint: Tree) -> Tensor:
+    def forward(self, joint: Tree) -> Any:
         """`[batch, agent, ...]`: masked logits, or means and then log deviations before tanh."""
         rows = self.roster.own_rows(joint)
         outputs = self.roster.by_agent(self.actors(rows["members"], rows))
@@ -131,7 +131,7 @@ class MASAC(CriticAlgorithm[MASACConfig, SoftTeam]):
             entropy = -(logs * joint["action_masks"]).sum(-1)
         return q + self.alpha() * entropy, entropy
 
-    def next_values(self, observations: Tree) -> Tensor:
+    def next_values(self, observations: Tree) -> Any:
         values, _ = self.soft_values(
             self.policy, self.target_critics, self.with_noise(observations)
         )

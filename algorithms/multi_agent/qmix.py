@@ -23,7 +23,7 @@ from procgen_kit.api import (
 )
 
 
-class QMIXConfig(TeamOptions, RecurrentQConfig):
+class QMIXConfig(TeamOptions, RecurrentQConfig):  # type: ignore[misc]
     n_step: PositiveInt = 1
     replay_buffer_config: ReplayOptions = ReplayOptions()  # type: ignore[assignment]
     hiddens: list[PositiveInt] = []

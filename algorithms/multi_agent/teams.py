@@ -101,7 +101,7 @@ class Roster(nn.Module):
         # An agent that has timed out is valued as if it could go on.
         return rows | {"present": rows["present"] | rows["ids"].bool()}
 
-    def by_agent(self, rows: Tensor) -> Tensor:
+    def by_agent(self, rows: Tensor) -> Any:
         return rows.unflatten(0, (-1, self.count))
 
 

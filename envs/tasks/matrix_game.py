@@ -40,7 +40,7 @@ class MatrixGame(ParallelEnv):
         self.sign = -1 if is_opposed else 1
         self.metadata, self.possible_agents = {"name": "matrix_game"}, ["row", "column"]
         self.sight = spaces.Box(0, 1, (1,), np.float32)
-        self.moves = dict(
+        self.moves: dict[str, spaces.Space[Any]] = dict(
             zip(self.possible_agents, map(spaces.Discrete, self.table.shape), strict=True)
         )
 

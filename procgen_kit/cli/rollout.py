@@ -21,6 +21,7 @@ from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
+from procgen_kit.learning.policy import Policy
 from procgen_kit.options import as_mapping
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.storage import Storage, is_uri
@@ -112,7 +113,7 @@ def rollout(
         output.notice(text)
     trained = checkpoint.description.result.get("timesteps_total", 0)
     output.console.print(f"Checkpoint: {checkpoint.folder} ({trained:,} steps), seed {seed}")
-    if rows := getattr(game.policy, "standings", list)():
+    if isinstance(game.policy, Policy) and (rows := game.policy.standings()):
         output.table(list(rows[0]), [list(row.values()) for row in rows])
     outcomes, steps = [], 0
     for number, outcome in enumerate(game.play(video_dir)):
