@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 _SKILL, _DOUBT = 25.0, 25 / 3
-_MOST_RATED_AT_ONCE = 256
-_INHERITED_GAMES = 10
+_MOST_RATED_AT_ONCE = 64
+_INHERITED_GAMES = 2
 
 
 class Payoffs(nn.Module):
@@ -75,10 +75,14 @@ class Payoffs(nn.Module):
         return ((strengths - strengths[anchor]) * 400 / math.log(10)).tolist()  # type: ignore[no-any-return]
 
     def mixture(self, players: Tensor) -> Tensor:
-        """Chances for these players: a Nash equilibrium of the game of choosing among them."""
+        """Chances for these players: a Nash equilibrium of the game of choosing among them.
+
+        A thin record can look flawless, so each player's is lowered by its standard error.
+        """
         from scipy.optimize import linprog
 
-        edges = (2 * self.win_rates - 1)[players][:, players].double().cpu().numpy()
+        doubt = (self.games[players][:, players] + 1).rsqrt().mean(1, keepdim=True)
+        edges = ((2 * self.win_rates - 1)[players][:, players] - doubt).double().cpu().numpy()
         count = len(players)
         # The largest worst case: the last unknown is a value that no reply may push it below.
         solution = linprog(

@@ -2,7 +2,7 @@
 league-rock-paper-scissors:
   env: matrix_game
   run: League
-  stop: {timesteps_total: 3e4}
+  stop: {timesteps_total: 2e4}
   config:
     env_config:
       zero_sum: true
@@ -20,5 +20,6 @@ league-rock-paper-scissors:
     kl_coeff: 0
     entropy_coeff: 0.03
     snapshot_interval: 2000
+    max_snapshots: 12
     rating_share: 0.3
     model: {fcnet_hiddens: [8]}

@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from procgen_kit.environments.spaces import AgentSpace, is_image, space_tree, zeros
 from procgen_kit.environments.verdicts import judge_observation, judge_outcome
 from procgen_kit.errors import InputError, located
-from procgen_kit.trees import Tree, tree_map
+from procgen_kit.trees import Tree
 
 _MASK = "action_mask"
 _MOST_COMBINATIONS = 4096
@@ -50,10 +50,11 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.observation_space = AgentSpace(
             list(map(str, self._names)), sight, state, self._usable.shape[1], is_discrete
         )
+        self._blank = zeros(self.observation_space)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        self._joint = zeros(self.observation_space)
+        self._joint = {key: each.copy() for key, each in self._blank.items()}
         outcome = self._env.reset(seed=seed)
         if not isinstance(outcome, tuple) or len(outcome) != 2:
             raise InputError("a PettingZoo env's reset should return (observations, infos).")
@@ -99,9 +100,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
 
     def _observe(self, seen: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Tree:
         joint, staying = self._joint, set(self._env.agents)
+        joint["action_masks"][:] = self._usable
         for at, name in enumerate(self._names):
             joint["present"][at] = name in staying
-            joint["action_masks"][at] = self._usable[at]
             if name not in seen:
                 if name in staying:
                     raise InputError(f"agent {name} is in `agents` but has no observation.")
@@ -117,7 +118,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             if _MASK in holder and self.observation_space.is_discrete:
                 self._set_mask(at, holder[_MASK])
         joint["state"] = self._state(joint["observations"])
-        return tree_map(np.copy, joint)
+        return {key: each.copy() for key, each in joint.items()}
 
     def _set_mask(self, at: int, mask: Any) -> None:
         if np.shape(mask) != (size := self._usable[at].sum(),):
@@ -131,12 +132,12 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def _state(self, sights: Any) -> Any:
         if self._state_space is None:
             return np.concatenate(sights, -1)
-        state, space = self._env.state(), self.observation_space["state"]
+        state = self._env.state()
         if self.is_judged:
             judge_observation(self._state_space, state, (), "the state")
         if not isinstance(self._state_space, spaces.Box) or not self._state_space.shape:
             state = spaces.flatten(self._state_space, state)
-        return np.asarray(state, space.dtype)
+        return np.asarray(state, self._blank["state"].dtype)
 
     def _own(self, at: int, action: Any) -> Any:
         """One agent's row of the joint action, as its own space has it."""
