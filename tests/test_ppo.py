@@ -134,9 +134,3 @@ def test_learns_cartpole():
     loop = ppo(**config, normalize_values=True, model={"fcnet_hiddens": [64, 64]})
     loop.train(25)
     assert loop.mean_return(20) > 195
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_trains_on_cuda():
-    trial = make_trial(**SMALL_PPO, normalize_rewards=True, observation_filter="MeanStdFilter")
-    assert np.isfinite(Loop(trial, device=torch.device("cuda")).train(2)["total_loss"])

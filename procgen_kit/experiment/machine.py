@@ -42,7 +42,7 @@ def gpus_needed(config: SamplingConfig) -> float:
 
 def fit(trial: Trial, machine: Machine) -> Trial:
     """Changes where the work is done, and never the number of envs or the batch."""
-    for step in (_fit_runners, _fit_learners, _fit_cpus, _fit_gpus):
+    for step in (_fit_runners, _fit_learners, _fit_cpus, _fit_gpus, _fit_speed_ups):
         trial = step(trial, machine)
     return trial
 
@@ -114,6 +114,18 @@ def _fit_gpus(trial: Trial, machine: Machine) -> Trial:
     notice = f"Fitted to this machine's {machine.gpus} GPUs: each process gets {share:g} of one."
     learner = share if config.num_gpus_per_learner else 0
     return trial.with_config(notice, num_gpus_per_learner=learner, num_gpus_per_env_runner=share)
+
+
+def _fit_speed_ups(trial: Trial, machine: Machine) -> Trial:
+    config = trial.config
+    acts_on_gpu = config.num_gpus_per_learner and not _learners(config)
+    acts_on_gpu = config.num_gpus_per_env_runner if config.num_env_runners else acts_on_gpu
+    idle = [] if gpus_needed(config) else ["mixed_precision", "torch_compile"]
+    idle += [] if acts_on_gpu else ["cuda_graphs", "overlap_inference"]
+    if not (idle := [key for key in idle if getattr(config, key, False)]):
+        return trial
+    notice = f"Turned off, since no GPU does that work: {', '.join(idle)}."
+    return trial.with_config(notice, **dict.fromkeys(idle, False))
 
 
 def _room_for_runners(config: SamplingConfig, gpus: int) -> float:

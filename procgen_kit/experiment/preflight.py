@@ -10,6 +10,7 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.replay.config import OffPolicyConfig
 from procgen_kit.trees import leaves, to_tensors
@@ -17,7 +18,7 @@ from procgen_kit.trees import leaves, to_tensors
 _BYTES_BESIDE_AN_OBSERVATION = 64
 _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
-_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent"}
+_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "cuda_graphs"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
@@ -80,6 +81,9 @@ def _try_out(trial: Trial) -> tuple[int, int]:
                     policy.act(observations, trial.config.explore)
                 else:
                     policy.act_with_state(observations, state, trial.config.explore)
+                is_pure = state is None and isinstance(policy, ActorCritic)
+                if getattr(trial.config, "cuda_graphs", False) and not is_pure:
+                    raise InputError("config.cuda_graphs: is for PPO and its kin, without memory.")
                 part = f"{trial.experiment.run} cannot be set up"
                 with torch.enable_grad():
                     algorithm = trial.algorithm(trial.config, policy, torch.device("cpu"))

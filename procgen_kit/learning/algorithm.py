@@ -13,6 +13,7 @@ import torch
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
+from procgen_kit.learning.devices import speed_up
 from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Policy, Task
@@ -23,6 +24,13 @@ ConfigT = TypeVar("ConfigT", bound=SamplingConfig)
 LearningConfigT = TypeVar("LearningConfigT", bound=LearningConfig)
 PartT = TypeVar("PartT")
 PolicyT = TypeVar("PolicyT", bound=Policy)
+
+
+def speed_up_for(
+    config: SamplingConfig, modules: Iterable[torch.nn.Module], device: torch.device
+) -> None:
+    if isinstance(config, LearningConfig):
+        speed_up(modules, device, config.mixed_precision, config.torch_compile)
 
 
 class Algorithm(ABC, Generic[ConfigT, PolicyT]):
@@ -75,6 +83,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
 
     def _note_return(self, mean_return: float, timesteps: int) -> None:
         """After each iteration."""
+
+    def _speed_up(self) -> None:
+        speed_up_for(self.config, self._parts(torch.nn.Module).values(), self.device)
 
     def _note_time(self, work: str, steps: int, began: float) -> None:
         totals = self._timings[f"{work}_steps_per_s"]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from procgen_kit.learning.devices import send
 from procgen_kit.learning.peers import agreed
 from procgen_kit.trees import Tree, take, to_arrays, tree_map
 
@@ -114,4 +115,4 @@ def flatten_time(tree: Tree) -> Tree:
 
 def minibatch_indices(count: int, size: int, device: torch.device) -> tuple[Tensor, ...]:
     """One shuffled pass over `count` samples, in equal parts of at most `size`."""
-    return agreed(torch.randperm(count).to(device)).tensor_split(-(-count // size))
+    return agreed(send(torch.randperm(count), device)).tensor_split(-(-count // size))

@@ -1,8 +1,15 @@
 """The `config` keys that algorithms share. Names and defaults are RLlib's where it has them."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from procgen_kit.learning.schedules import Schedule
 from procgen_kit.options import Options
@@ -142,3 +149,19 @@ class LearningConfig(SamplingConfig):
     """Add a bonus for novelty to the rewards that are learnt from."""
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """`complete_episodes` plays on until each episode that has begun is over."""
+    mixed_precision: bool = False
+    """On a GPU, the model computes in `bfloat16`. Weights, heads and losses stay `float32`."""
+    torch_compile: bool = False
+    """On a GPU, compile the model."""
+    cuda_graphs: bool = False
+    """Where a GPU chooses the actions, record that once and replay it. For PPO and its kin."""
+    overlap_inference: bool = False
+    """Where a GPU chooses the actions, it does so for half the envs while the others step."""
+
+    @model_validator(mode="after")
+    def _vector_stays_whole(self) -> Self:
+        if (self.cuda_graphs or self.overlap_inference) and self.batch_mode == "complete_episodes":
+            raise ValueError("cuda_graphs and overlap_inference need batch_mode: truncate_episodes")
+        if self.overlap_inference and self.num_envs_per_env_runner < 2:
+            raise ValueError("overlap_inference needs at least 2 envs in each runner")
+        return self

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from procgen_kit.environments.spaces import AgentSpace, examples
 from procgen_kit.errors import InputError
+from procgen_kit.learning.devices import IS_MODEL
 from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
@@ -88,6 +89,7 @@ class Task:
                 list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             )
             raise InputError(f"for 2 observations a model should return [2, width], not {found}.")
+        vars(model)[IS_MODEL] = True
         return model, features.shape[1]
 
 

@@ -14,6 +14,7 @@ from ray.rllib.env.env_runner import EnvRunner
 from procgen_kit import cpu, interruption
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import RunError, report
+from procgen_kit.learning.algorithm import speed_up_for
 from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
@@ -75,6 +76,8 @@ class DenseEnvRunner(EnvRunner):
         env = trial.make_guarded_env(seeds, guard)
         if self.policy is None:
             self.policy = trial.make_policy(env.observation_space, env.action_space).to(self.device)
+            if self.device.type == "cuda":
+                speed_up_for(trial.config, [self.policy], self.device)
         callbacks = load_callbacks()
         player = Player(env, self.policy, trial.config, self.device, callbacks, first)
         return sampler_class(trial.config)(player, callbacks, guard)

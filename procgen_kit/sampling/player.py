@@ -1,5 +1,6 @@
 """A policy playing a vector env. Training and rollout both go through here."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from procgen_kit.environments.spaces import AgentSpace, zeros
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
 from procgen_kit.learning.config import SamplingConfig
+from procgen_kit.learning.devices import Inference
 from procgen_kit.learning.policy import Policy
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.sampling.callbacks import EPISODE_HOOKS, Callbacks, Episode, overrides
@@ -145,7 +147,8 @@ class Player(Table):
         first_seat: int = 0,
     ) -> None:
         super().__init__(env, config, callbacks)
-        self._policy, self._device = policy, device
+        self._policy, self.device = policy, device
+        self._inferences: dict[bytes, Inference] = {}
         self._convert = action_converter(env.action_space, config)
         self._seats = first_seat + torch.arange(env.num_envs, device=device)
         self._state = tree_map(_copy, policy.initial_state(self._seats))
@@ -162,17 +165,44 @@ class Player(Table):
             with torch.no_grad():
                 put(self._state, rows, self._policy.initial_state(self._seats[rows]))
 
+    def split(self, rows: Rows) -> list[Rows]:
+        """The parts in which a sampler is to move the whole vector."""
+        overlaps, graphed = (
+            getattr(self._config, key, False) for key in ("overlap_inference", "cuda_graphs")
+        )
+        parts = np.array_split(rows, 2 if overlaps else 1)
+        if overlaps or self.device.type == "cuda":
+            for part in parts:
+                act = functools.partial(self._act, part)
+                self._inferences[part.tobytes()] = Inference(act, self.device, bool(graphed))
+        return parts
+
+    def think(self, part: Rows) -> None:
+        """Begin to choose the next move of one of those parts."""
+        self._inferences[part.tobytes()].start(take(self.observations, self._index(part)))
+
+    def forget_thoughts(self) -> None:
+        for inference in self._inferences.values():
+            if inference.is_started:
+                inference.finish()
+
+    def _act(self, rows: Rows, seen: Tree) -> tuple[Tree, dict[str, Tree]]:
+        if self._state is None:
+            return self._policy.act(seen, self._config.explore)
+        state = take(self._state, rows)  # A copy, since the policy may record it.
+        actions, extras, state = self._policy.act_with_state(seen, state, self._config.explore)
+        put(self._state, self._index(rows), state)
+        return actions, extras
+
     def move(self, rows: Rows) -> Move:
-        index, explore = self._index(rows), self._config.explore
-        with torch.no_grad():
-            seen = to_tensors(take(self.observations, index), self._device)
-            if self._state is None:
-                actions, extras = self._policy.act(seen, explore)
-            else:
-                state = take(self._state, rows)  # A copy, since the policy may record it.
-                actions, extras, state = self._policy.act_with_state(seen, state, explore)
-                put(self._state, index, state)
-            actions, extras = to_arrays((actions, extras))
+        if self._inferences and (inference := self._inferences.get(rows.tobytes())):
+            if not inference.is_started:
+                self.think(rows)
+            actions, extras = inference.finish()
+        else:
+            with torch.no_grad():
+                seen = to_tensors(take(self.observations, self._index(rows)), self.device)
+                actions, extras = to_arrays(self._act(rows, seen))
         if self._records_levels and (seeds := self.env._meter.level_seeds) is not None:
             extras["level_seeds"] = seeds[rows]
         step, ended = self.apply(self._convert(actions), rows)

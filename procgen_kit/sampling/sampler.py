@@ -10,6 +10,7 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import zeros
 from procgen_kit.environments.vector_env import BudgetSpent, Rows
 from procgen_kit.learning.batch import Batch
+from procgen_kit.learning.devices import pinned
 from procgen_kit.sampling.callbacks import Callbacks, overrides
 from procgen_kit.sampling.player import Move, Outcome, Player
 from procgen_kit.trees import Tree, put, take, to_tensors, tree_map
@@ -42,30 +43,34 @@ class _Recorder:
     def __init__(self, player: Player, steps: int) -> None:
         space = player.env.observation_space
         self.steps, self.filled = steps, 0
-        self._observations = zeros(space, steps + 1, player.env.num_envs)
+        self._player, self._envs = player, player.env.num_envs
+        self._observations = pinned(zeros(space, steps + 1, self._envs), player.device)
         self._timeouts = [zeros(space, 0)]
         self._columns: Tree = None
-        self.observe(player.observations)
+        self.observe(0, slice(None))
 
-    def observe(self, observations: Tree) -> None:
-        put(self._observations, self.filled, observations)
+    def observe(self, time: int, envs: Rows | slice) -> None:
+        put(self._observations, (time, envs), take(self._player.observations, envs))
 
-    def record(self, move: Move, observations: Tree) -> None:
-        row = transitions_of(move)
+    def record(self, move: Move, part: Rows) -> None:
+        """A row is filled by its last part."""
+        row, envs = transitions_of(move), slice(part[0], part[-1] + 1)
         if self._columns is None:
-            self._columns = tree_map(lambda a: np.empty((self.steps, *a.shape), a.dtype), row)
-        put(self._columns, self.filled, row)
+            shape = (self.steps, self._envs)
+            self._columns = tree_map(lambda a: np.empty((*shape, *a.shape[1:]), a.dtype), row)
+        put(self._columns, (self.filled, envs), row)
         if len(move.ended) and move.step.truncated.any():
-            self._timeouts.append(take(observations, move.step.truncated))
-        self.filled += 1
-        self.observe(observations)
+            self._timeouts.append(take(self._player.observations, part[move.step.truncated]))
+        self.observe(self.filled + 1, envs)
+        self.filled += int(envs.stop == self._envs)
 
     def batch(self) -> Batch | None:
         if not self.filled:
             return None
         arrays = take(self._columns, slice(self.filled))
         arrays["observations"] = take(self._observations, slice(self.filled + 1))
-        arrays["timeout_observations"] = tree_map(lambda *a: np.concatenate(a), *self._timeouts)
+        timeouts = tree_map(lambda *a: np.concatenate(a), *self._timeouts)
+        arrays["timeout_observations"] = take(timeouts, slice(arrays["truncated"].sum()))
         return Batch(**to_tensors(arrays))
 
 
@@ -79,7 +84,7 @@ class Sampler:
         self._guard = guard
         self._callbacks = callbacks
         self._rows = np.arange(player.env.num_envs)
-        self._has_begun = False
+        self._parts: list[Rows] = []
         self._recorder: _Recorder | None = None
 
     def sample(self, steps: int, budget: float) -> Sample:
@@ -114,24 +119,30 @@ class Sampler:
 
     def _fill(self, steps: int, outcomes: list[Outcome]) -> None:
         player, meter = self.player, self.player.env._meter
-        if not self._has_begun:
+        if not self._parts:
             player.begin(self._rows)
-            self._has_begun = True
+            self._parts = player.split(self._rows)
+        player.forget_thoughts()
         recorder = self._recorder = _Recorder(player, steps)
         while recorder.filled < recorder.steps and not interruption.due():
             affordable = int(min(len(self._rows), meter.limit - meter.total))
             if not affordable:
                 return
-            move = player.move(self._rows[:affordable])
             # The budget's last few steps may not fill a row. They are played but not learnt from.
-            is_whole = affordable == len(self._rows)
-            if is_whole:
-                recorder.record(move, player.observations)
-            if len(move.ended):
-                self._count_finished(move.ended, outcomes)
-                player.begin(move.ended)
+            is_whole, time = affordable == len(self._rows), recorder.filled + 1
+            for part in self._parts if is_whole else [self._rows[:affordable]]:
+                move = player.move(part)
                 if is_whole:
-                    recorder.observe(player.observations)
+                    recorder.record(move, part)
+                if len(move.ended):
+                    self._count_finished(move.ended, outcomes)
+                    player.begin(move.ended)
+                    if is_whole:
+                        recorder.observe(time, move.ended)
+                # Only if the next row will be whole, since a thought also moves the memory on.
+                left = meter.limit - meter.total - (len(self._rows) - 1 - part[-1])
+                if len(self._parts) > 1 and time < steps and left >= len(self._rows):
+                    player.think(part)
 
 
 def share_budget(budget: float, runners: int, envs_each: int) -> list[float]:

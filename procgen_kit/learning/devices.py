@@ -1,0 +1,106 @@
+"""Keeping a GPU busy. This needs only torch and NumPy, and on a CPU computes the same."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from procgen_kit.trees import Tree, to_tensors, tree_map
+
+IS_MODEL = "_is_model"
+"""An attribute that marks the network that an experiment names, apart from its heads."""
+_WARM_UPS = 3
+
+
+def pinned(arrays: Tree, device: torch.device) -> Tree:
+    """For a GPU, like arrays in memory that it can read directly. Their values are not kept."""
+    if device.type != "cuda":
+        return arrays
+    return tree_map(lambda tensor: _staging(tensor, device).numpy(), to_tensors(arrays))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that the GPU has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def speed_up(
+    modules: Iterable[nn.Module], device: torch.device, bfloat16: bool, compiled: bool
+) -> None:
+    """Changes how their models compute, but not the weights. Heads and losses stay `float32`."""
+    for model in nn.ModuleList(modules).modules():
+        if vars(model).pop(IS_MODEL, False):
+            forward: Any = model.forward
+            if bfloat16:
+                forward = functools.partial(_in_bfloat16, forward, device.type)
+            if bfloat16 or compiled:
+                vars(model)["forward"] = torch.compile(forward) if compiled else forward
+
+
+def _in_bfloat16(forward: Callable[[Tree], Tensor], device_type: str, inputs: Tree) -> Tensor:
+    with torch.autocast(device_type, torch.bfloat16, cache_enabled=False):  # A graph cannot cache.
+        return forward(inputs).float()
+
+
+def _staging(like: Tensor, device: torch.device) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, pin_memory=device.type == "cuda")
+
+
+class Inference:
+    """A function of arrays of fixed shapes. The host is free between `start` and `finish`.
+
+    If `graphed`, a GPU records its kernels once and replays them. The function must then depend on
+    tensors alone, and never read one on the host.
+    """
+
+    def __init__(self, function: Callable[[Tree], Tree], device: torch.device, graphed: bool):
+        self._function, self._device = function, device
+        self._is_graphed = graphed and device.type == "cuda"
+        self._done = torch.cuda.Event() if device.type == "cuda" else None
+        self._staged: Tree = None
+        self._results: Tree = None
+        self.is_started = False
+
+    @torch.no_grad()
+    def start(self, arrays: Tree) -> None:
+        given, device = to_tensors(arrays), self._device
+        if self._staged is None:
+            self._staged = tree_map(lambda each: _staging(each, device), given)
+            self._inputs = tree_map(lambda each: each.to(device, copy=True), given)
+            if self._is_graphed:
+                self._record()
+        tree_map(Tensor.copy_, self._staged, given)
+        tree_map(_copy_soon, self._inputs, self._staged)
+        if self._is_graphed:
+            self._graph.replay()
+        else:
+            self._outputs = self._function(self._inputs)
+        if self._results is None:
+            self._results = tree_map(lambda each: _staging(each, device), self._outputs)
+        tree_map(_copy_soon, self._results, self._outputs)
+        if self._done:
+            self._done.record()
+        self.is_started = True
+
+    def finish(self) -> Tree:
+        if self._done:
+            self._done.synchronize()
+        self.is_started = False
+        return tree_map(lambda each: each.numpy().copy(), self._results)
+
+    def _record(self) -> None:
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # Libraries choose their kernels in the first calls.
+            for _ in range(_WARM_UPS):
+                self._function(self._inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._outputs = self._function(self._inputs)
+
+
+def _copy_soon(target: Tensor, source: Tensor) -> None:
+    target.copy_(source, non_blocking=True)
