@@ -1,7 +1,7 @@
 """The GPU's part in the baseline, with each of the kit's speed-ups added in turn.
 
 It needs only torch and NumPy, so a sleep stands in for the games, and the network and the loss
-are written out here. Transfers, inference, precision and gradients are the kit's own code.
+are the benchmark's own. Transfers, inference, precision and gradients are the kit's own code.
 """
 
 import argparse
@@ -12,31 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks.workloads import impala
 from procgen_kit.learning import devices, gradients
 
 KEYS = ("mixed_precision", "torch_compile", "cuda_graphs", "overlap_inference")
 EPOCHS, MINIBATCHES, BUDGET = 3, 8, 8_000_000
-
-
-class Residual(nn.Sequential):
-    def forward(self, images: Tensor) -> Any:
-        return images + super().forward(images)
-
-
-class Impala(nn.Sequential):
-    def __init__(self) -> None:
-        def conv(before: int, after: int) -> nn.Module:
-            return nn.Conv2d(before, after, 3, padding=1)
-
-        super().__init__()
-        for before, n in ((3, 16), (16, 32), (32, 32)):
-            self.extend([conv(before, n), nn.MaxPool2d(3, 2, 1)])
-            self.extend(Residual(nn.ReLU(), conv(n, n), nn.ReLU(), conv(n, n)) for _ in range(2))
-        self.extend([nn.ReLU(), nn.Flatten(), nn.Linear(2048, 256), nn.ReLU()])
-        setattr(self, devices.IS_MODEL, True)
-
-    def forward(self, frames: Tensor) -> Any:
-        return super().forward(frames.permute(0, 3, 1, 2).float() / 255)
 
 
 def loss(network: nn.Module, data: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -51,7 +31,8 @@ def loss(network: nn.Module, data: dict[str, Tensor]) -> tuple[Tensor, dict[str,
 class Trainer:
     def __init__(self, keys: tuple[str, ...], sizes: argparse.Namespace) -> None:
         self.sizes, self.device = sizes, torch.device(sizes.device)
-        self.network = nn.Sequential(Impala(), nn.Linear(256, 16)).to(self.device)
+        setattr(model := impala(), devices.IS_MODEL, True)
+        self.network = nn.Sequential(model, nn.Linear(256, 16)).to(self.device)
         self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         devices.speed_up([self.network], self.device, *(key in keys for key in KEYS[:2]))
         self.parameters: list[Tensor] = list(self.network.parameters())

@@ -1,75 +1,174 @@
-"""PPO with the IMPALA CNN, minibatch 2,048 and 3 epochs: this kit beside stock RLlib.
+"""The same PPO workloads on this kit, stock RLlib, Stable-Baselines3 and Sample Factory.
 
-Both train under Tune on 64 starpilot envs, taking turns, on the CPU. Speed leaves out the
-first iteration. Memory is the peak of the whole process tree. Run it on an idle machine.
+The trainers take turns on every core of the CPU, and are timed from outside by the line that each
+writes after an update. Speed leaves out the first update. Run it on an idle machine.
 """
 
 import argparse
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.processes import KIT, run_and_watch
+import psutil
+import torch
+
+from benchmarks import workloads
+from benchmarks.processes import KIT, ROOT, end_tree, tree_memory
+from benchmarks.workloads import WORKLOADS, Workload
+
+Trainer = Callable[[Workload, Path], list[str]]
+MODELS = {
+    "impala": {"custom_model": "impala_cnn_torch"},
+    "nature": {"custom_model": "conv_net"},
+    "mlp": {"custom_model": "mlp", "fcnet_hiddens": [64, 64], "vf_share_layers": True},
+}
 
 
-def measure(command: list[str], folder: Path) -> tuple[float, float]:
-    """Steps per second, and peak gigabytes."""
-    peak = max(run_and_watch(command, interval=1))
-    rows = [json.loads(line) for line in next(folder.rglob("result.json")).read_text().splitlines()]
-    steps, seconds = (
-        sum(row[key] for row in rows[1:]) for key in ("timesteps_this_iter", "time_this_iter_s")
+class Figures(NamedTuple):
+    speed: float
+    gigabytes: float
+    first_update: float
+
+
+def kit(load: Workload, folder: Path) -> list[str]:
+    config = {
+        "env_config": {"env_name": "starpilot"} if load.has_frames else {},
+        "model": MODELS[load.network],
+        "num_envs_per_env_runner": load.envs,
+        "train_batch_size": load.batch,
+        "minibatch_size": load.minibatch,
+        "num_epochs": load.epochs,
+        "lr": workloads.LR,
+        "gamma": workloads.GAMMA,
+        "lambda": workloads.LAMBDA,
+        "clip_param": workloads.CLIP,
+        "entropy_coeff": workloads.ENTROPY,
+        "vf_loss_coeff": workloads.VALUE,
+        "grad_clip": workloads.GRAD_CLIP,
+        "kl_coeff": 0,
+    }
+    env = "procgen_env_wrapper" if load.has_frames else "CartPole-v1"
+    file = folder / "speed.yaml"
+    file.write_text(json.dumps({"speed": {"env": env, "run": "PPO", "config": config}}))
+    return [*KIT, "train", "-f", str(file), "--local-dir", str(folder), "--no-mlflow"]
+
+
+def peer(module: str, python: str = sys.executable) -> Trainer:
+    return lambda load, folder: [
+        python,
+        "-m",
+        f"benchmarks.peers.{module}",
+        load.network,
+        str(folder),
+    ]
+
+
+def measure(trainer: Trainer, load: Workload, seconds: float) -> Figures:
+    """Ends the trainer at the first update that comes `seconds` after its first."""
+    seen: dict[int, float] = {}
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as log:
+        folder, began, peak, weighed = Path(name), time.monotonic(), 0, 0.0
+        process = subprocess.Popen(trainer(load, folder), cwd=ROOT, stdout=log, stderr=log)
+        root, file = psutil.Process(process.pid), None
+        try:
+            while len(seen) < 2 or max(seen.values()) - min(seen.values()) < seconds:
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise SystemExit(f"{process.args!r} failed:\n{log.read().decode()[-3000:]}")
+                time.sleep(0.05)
+                file = file or next(folder.rglob("result.json"), None)
+                if file and (lines := file.read_bytes().split(b"\n")[:-1]):
+                    seen.setdefault(json.loads(lines[-1])["timesteps_total"], time.monotonic())
+                if time.monotonic() - weighed > 2:  # Weighing takes time from the trainer.
+                    peak, weighed = max(peak, tree_memory(root)), time.monotonic()
+        finally:
+            end_tree(root)
+    first, last = min(seen), max(seen)
+    figures = Figures((last - first) / (seen[last] - seen[first]), peak / 1e9, seen[first] - began)
+    print(process.args, figures, file=sys.stderr, flush=True)
+    return figures
+
+
+def matrix_peak() -> float:
+    """Floating-point operations per second, in the best of some large products."""
+    square, times = torch.randn(2048, 2048), []
+    for _ in range(12):
+        began = time.perf_counter()
+        square.mm(square)
+        times.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(times)
+
+
+def compare(load: Workload, trainers: dict[str, Trainer], repeats: int, seconds: float) -> None:
+    runs: dict[str, list[Figures]] = {name: [] for name in trainers}
+    peak = 0.0
+    for _ in range(repeats):
+        peak = max(peak, matrix_peak())
+        for name, trainer in trainers.items():
+            runs[name].append(measure(trainer, load, seconds))
+    print(
+        f"\n| {load.network} | Steps/s (each run) | The kit's lead | Peak memory | First update |",
+        end="",
     )
-    return steps / seconds, peak / 1e9
+    print(f" Share of {peak / 1e9:.0f} GFLOP/s |\n{'|---' * 6}|")
+    ours = statistics.fmean(each.speed for each in runs["procgen-kit"])
+    for name, measured in runs.items():
+        speeds, peaks, firsts = zip(*measured, strict=True)
+        speed, each = statistics.fmean(speeds), "; ".join(f"{speed:,.0f}" for speed in speeds)
+        cells = f"{speed:,.0f} ({each}) | {ours / speed:.2f} | {max(peaks):.2f} GB"
+        share = speed * load.flops_per_step() / peak
+        print(f"| {name} | {cells} | {statistics.fmean(firsts):.0f} s | {share:.0%} |", flush=True)
 
 
-def kit(batch: int, iterations: int, folder: str) -> list[str]:
-    command = [*KIT, "train", "-f", "experiments/impala-baseline.yaml", "--local-dir", folder]
-    command.append("--no-mlflow")  # The peer tracks nothing either.
-    for setting in (
-        "config.env_config.env_name=starpilot",
-        "config.num_gpus_per_learner=0",
-        "config.rollout_fragment_length=auto",
-        f"config.train_batch_size={batch}",
-        f"stop.training_iteration={iterations}",
-    ):
-        command += ["--set", setting]
-    return command
-
-
-def stock(batch: int, iterations: int, folder: str) -> list[str]:
-    arguments = [str(batch), str(iterations), f"{folder}/result.json"]
-    return [sys.executable, "-m", "benchmarks.stock_rllib", *arguments]
+def scale(seconds: float) -> None:
+    """The Nature CNN's workload, larger."""
+    base = WORKLOADS["nature"]
+    loads = {
+        "As above": base,
+        "10 times the batch": replace(base, batch=10 * base.batch),
+        "10 times the envs and the batch": replace(
+            base, batch=10 * base.batch, envs=10 * base.envs
+        ),
+    }
+    print("\n| procgen-kit | An iteration | Times | Peak memory | Times |\n|---|---|---|---|---|")
+    first = None
+    for name, load in loads.items():
+        figures = measure(kit, load, seconds)
+        taken, size = load.batch / figures.speed, figures.gigabytes
+        first = first or (taken, size)
+        cells = f"{taken:.1f} s | {taken / first[0]:.1f} | {size:.2f} GB | {size / first[1]:.1f}"
+        print(f"| {name} | {cells} |", flush=True)
 
 
 def main() -> None:
+    peers = ("stock_rllib", "stable_baselines")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=2048, help="steps per iteration")
-    parser.add_argument("--iterations", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "scaling"])
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--sample-factory", metavar="PYTHON", help="of an environment that has it")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="the least that is timed")
     arguments = parser.parse_args()
-    if arguments.iterations < 2:
-        parser.error("--iterations should be at least 2, since the first is left out")
+    if arguments.repeats < 1:
+        parser.error("--repeats should be at least 1")
 
-    trainers = {"procgen-kit": kit, "Stock RLlib": stock}
-    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in trainers}
-    for _ in range(arguments.repeats):
-        for name, command in trainers.items():
-            with tempfile.TemporaryDirectory() as folder:
-                figures = measure(
-                    command(arguments.batch, arguments.iterations, folder), Path(folder)
-                )
-            runs[name].append(figures)
-
-    print("| | Steps/s, mean (each run) | Peak memory |\n|---|---|---|")
-    means = []
-    for name, measured in runs.items():
-        speeds, peaks = zip(*measured, strict=True)
-        means.append((statistics.fmean(speeds), max(peaks)))
-        each = ", ".join(f"{speed:.0f}" for speed in speeds)
-        print(f"| {name} | {means[-1][0]:.0f} ({each}) | {max(peaks):.2f} GB |")
-    print(f"| Ratio | {means[0][0] / means[1][0]:.2f} | {means[0][1] / means[1][1]:.2f} |")
+    titles = dict(zip(peers, ("Stock RLlib", "Stable-Baselines3"), strict=True))
+    trainers: dict[str, Trainer] = {"procgen-kit": kit}
+    trainers |= {titles[module]: peer(module) for module in arguments.peers}
+    if arguments.sample_factory:
+        trainers["Sample Factory"] = peer("sample_factory_appo", arguments.sample_factory)
+    for name in arguments.only or [*WORKLOADS, "scaling"]:
+        if name == "scaling":
+            scale(arguments.seconds)
+        else:
+            compare(WORKLOADS[name], trainers, arguments.repeats, arguments.seconds)
 
 
 if __name__ == "__main__":

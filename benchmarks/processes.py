@@ -23,6 +23,18 @@ def tree_memory(root: psutil.Process) -> int:
     return total
 
 
+def end_tree(root: psutil.Process) -> None:
+    """The others get a moment, in which the kit's janitor removes Ray's files."""
+    others = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        others = root.children(recursive=True)
+        root.kill()
+        root.wait()
+    for process in psutil.wait_procs(others, timeout=3)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def run_and_watch(command: Sequence[str], interval: float) -> list[int]:
     """The memory of the process tree, every `interval` seconds."""
     samples = []

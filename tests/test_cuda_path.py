@@ -135,12 +135,7 @@ def test_a_graph_of_a_policy_that_has_python_state_is_refused(name, keys):
         prepare([make_trial(run=name, cuda_graphs=True, **keys)], Machine(2, 1))
 
 
-def test_the_benchmark_has_the_kits_network_and_needs_only_torch():
-    model = {"custom_model": "impala_cnn_torch"}
-    ours = Loop(make_trial("procgen_env_wrapper", model=model)).policy.encoder
-    assert [p.shape for p in cuda_path.Impala().parameters()] == [
-        p.shape for p in ours.parameters()
-    ]
+def test_the_benchmark_needs_only_torch():
     code = """if True:
         import runpy, sys
         sys.modules.update(dict.fromkeys(["ray", "envpool", "gymnasium", "pydantic", "yaml"]))

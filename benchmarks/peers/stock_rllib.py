@@ -1,11 +1,10 @@
-"""RLlib's own PPO on starpilot with the kit's IMPALA CNN: the peer of benchmarks.ppo_speed.
+"""RLlib's own PPO, under Tune.
 
 It gets what a careful user would give it: EnvPool as one native vector env, `uint8` frames, no
 remote runner, and every core for the learner. Ray is started as the kit starts it.
 """
 
-import json
-import sys
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,13 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI  # noqa: E402
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
 from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 
-from models.impala_cnn_torch import ImpalaCNN, ImpalaOptions  # noqa: E402
-from procgen_kit.environments.pools import load_qt  # noqa: E402
+from benchmarks import workloads  # noqa: E402
 from procgen_kit.runtime.startup import local_ray, this_machine  # noqa: E402
 
 
-class Starpilot(gymnasium.vector.VectorEnv[Any, Any, Any]):
-    def __init__(self, num_envs: int) -> None:
-        load_qt()
-        import envpool
-
-        self.pool = envpool.make_gymnasium(
-            "StarpilotEasy-v0", num_envs=num_envs, channel_first=False
-        )
+class Pool(gymnasium.vector.VectorEnv[Any, Any, Any]):
+    def __init__(self, load: workloads.Workload, num_envs: int) -> None:
+        self.pool = load.make_pool(num_envs)
         self.num_envs = num_envs
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
         self.single_observation_space = self.pool.observation_space
@@ -49,10 +42,12 @@ class Starpilot(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return *self.pool.step(actions)[:4], {}
 
 
-class ImpalaModule(TorchRLModule, ValueFunctionAPI):
+class Module(TorchRLModule, ValueFunctionAPI):
     def setup(self) -> None:
-        self.body = ImpalaCNN(self.observation_space, ImpalaOptions())
-        self.actor, self.critic = torch.nn.Linear(256, 15), torch.nn.Linear(256, 1)
+        load = workloads.WORKLOADS[self.model_config["network"]]
+        self.body = load.make_network()
+        self.actor = torch.nn.Linear(load.width, self.action_space.n)
+        self.critic = torch.nn.Linear(load.width, 1)
 
     def _forward(self, batch: Any, **kwargs: Any) -> Any:
         features = self.body(batch["obs"])
@@ -69,42 +64,35 @@ class ImpalaModule(TorchRLModule, ValueFunctionAPI):
         return self.critic(embeddings).squeeze(-1)
 
 
-def main(batch: int, iterations: int, out: Path) -> None:
+def main(load: workloads.Workload, folder: Path) -> None:
     machine = this_machine()
-    with local_ray(machine) as scratch:
-        tune.register_env("starpilot", lambda config: Starpilot(config["num_envs"]))
+    with local_ray(machine):
+        tune.register_env("pool", lambda config: Pool(load, config["num_envs"]))
+        module = RLModuleSpec(module_class=Module, model_config={"network": load.network})
         config = (
             PPOConfig()
-            .environment("starpilot", disable_env_checking=True)
+            .environment("pool", disable_env_checking=True)
             .env_runners(
                 num_env_runners=0,
-                num_envs_per_env_runner=64,
+                num_envs_per_env_runner=load.envs,
                 gym_env_vectorize_mode="vector_entry_point",
             )
             .resources(num_cpus_for_main_process=machine.cpus)
-            .rl_module(rl_module_spec=RLModuleSpec(module_class=ImpalaModule))
-            .training(train_batch_size_per_learner=batch, minibatch_size=2048, num_epochs=3)
-            .training(lr=5e-4, gamma=0.999, lambda_=0.95, clip_param=0.2, use_kl_loss=False)
-            .training(vf_loss_coeff=0.25, entropy_coeff=0.01, grad_clip=0.5)
+            .rl_module(rl_module_spec=module)
+            .training(train_batch_size_per_learner=load.batch, minibatch_size=load.minibatch)
+            .training(num_epochs=load.epochs, lr=workloads.LR, grad_clip=workloads.GRAD_CLIP)
+            .training(gamma=workloads.GAMMA, lambda_=workloads.LAMBDA, clip_param=workloads.CLIP)
+            .training(vf_loss_coeff=workloads.VALUE, entropy_coeff=workloads.ENTROPY)
+            .training(use_kl_loss=False)
         )
 
         class Recorder(tune.Callback):
             def on_trial_result(self, result: Any, **_: Any) -> None:
-                steps = result["env_runners"]["num_env_steps_sampled"]
-                row = {"timesteps_this_iter": steps, "time_this_iter_s": result["time_this_iter_s"]}
-                with out.open("a") as stream:
-                    stream.write(json.dumps(row) + "\n")
+                workloads.report_update(folder, int(result["num_env_steps_sampled_lifetime"]))
 
-        stop = {"training_iteration": iterations}
-        tune.run(
-            "PPO",
-            config=config,
-            stop=stop,
-            callbacks=[Recorder()],
-            storage_path=str(scratch),
-            verbose=0,
-        )
+        os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"  # One of them writes a result.json.
+        tune.run("PPO", config=config, callbacks=[Recorder()], storage_path=str(folder), verbose=0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(*workloads.peers_orders())
