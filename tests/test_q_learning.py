@@ -107,3 +107,14 @@ def test_each_apex_runner_has_its_own_epsilon_and_errors_become_priorities():
     loop.train()
     replay = loop.algorithm.replay
     assert replay.weights(replay.draw(100), 0).min() < 0.95
+
+
+def test_c51_learns_the_spread_of_a_return_and_not_only_its_mean():
+    loop = loop_of("C51", num_atoms=5, v_min=-2, v_max=2)
+    loop.algorithm.optimizer.lr, seen = 0.03, torch.zeros(4, 1)
+    data = {"observations": seen, "next_observations": seen, "weights": torch.ones(4)}
+    data |= {"actions": torch.zeros(4, 1, dtype=int), "discounts": torch.zeros(4)}
+    for _ in range(150):
+        loop.algorithm.update(data | {"rewards": torch.tensor([-2.0, 1, 1, 1])})
+    chances = loop.policy.outputs(seen)[0, 0, 0].softmax(-1)
+    assert chances.tolist() == pytest.approx([0.25, 0, 0, 0.75, 0], abs=0.03)

@@ -42,6 +42,12 @@ def action_size(space: Space[Any]) -> int:
     return spaces.flatdim(space)
 
 
+def vector_size(space: Space[Any]) -> int:
+    if not isinstance(space, spaces.Box) or len(space.shape) != 1:
+        raise InputError(f"this algorithm needs observations that are a vector, not {space}.")
+    return space.shape[0]
+
+
 class Critics(nn.Module):
     """`[critic, batch, output]`, for observations and `inputs` numbers of the action."""
 

@@ -3,16 +3,17 @@
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from algorithms.actor_critic.critics import Critics
 from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
+from algorithms.q_learning.dqn import SupportOptions
 from algorithms.q_learning.networks import project
 from procgen_kit.api import PrioritizedOptions, Tree, register_algorithm
 
 
-class D4PGConfig(DDPGConfig):
+class D4PGConfig(SupportOptions, DDPGConfig):
     is_asynchronous: ClassVar[bool] = True
 
     twin_q: Literal[False] = False
@@ -24,12 +25,6 @@ class D4PGConfig(DDPGConfig):
     """The lowest of those points."""
     v_max: float = 100
     """The highest."""
-
-    @model_validator(mode="after")
-    def _support_is_a_range(self) -> "D4PGConfig":
-        if self.v_min >= self.v_max:
-            raise ValueError("v_min should be below v_max")
-        return self
 
 
 @register_algorithm("D4PG")

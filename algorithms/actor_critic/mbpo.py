@@ -8,11 +8,10 @@ from gymnasium import spaces
 from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from algorithms.actor_critic.critics import action_size
+from algorithms.actor_critic.critics import action_size, vector_size
 from algorithms.actor_critic.sac import SAC, SACConfig, SoftPolicy
 from procgen_kit.api import (
     Fraction,
-    InputError,
     Optimizer,
     ReplayOptions,
     Schedule,
@@ -122,9 +121,7 @@ class MBPO(SAC[MBPOConfig]):
 
     @classmethod
     def make_policy(cls, config: MBPOConfig, task: Task) -> SoftPolicy:
-        space = task.observation_space
-        if not isinstance(space, spaces.Box) or len(space.shape) != 1:
-            raise InputError(f"MBPO needs observations that are a vector, not {space}.")
+        vector_size(task.observation_space)
         action_size(task.action_space)
         return super().make_policy(config, task)
 

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from procgen_kit.api import InputError, Tree
+from procgen_kit.api import ExploringPolicy, InputError, Schedule, Tree, value_at
 
 
 class HybridActions(nn.Module):
@@ -43,3 +43,9 @@ class HybridActions(nn.Module):
 
     def unpack(self, actions: Tree) -> tuple[Tensor, Tensor]:
         return actions[0], torch.cat(actions[1], -1)
+
+
+def exploring(policy: ExploringPolicy, epsilon: Schedule, like: Tensor) -> Tensor:
+    """Which actions are to be random ones."""
+    chance = 1 if policy.is_warming_up else value_at(epsilon, int(policy.timesteps))
+    return torch.rand_like(like) < chance

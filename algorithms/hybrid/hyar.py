@@ -3,14 +3,13 @@
 from typing import Any, Literal
 
 import torch
-from gymnasium import spaces
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from algorithms.actor_critic.critics import vector_size
 from algorithms.actor_critic.ddpg import TD3, DeterministicPolicy, TD3Config
-from algorithms.hybrid.actions import HybridActions
+from algorithms.hybrid.actions import HybridActions, exploring
 from procgen_kit.api import (
-    InputError,
     Optimizer,
     Schedule,
     Task,
@@ -18,7 +17,6 @@ from procgen_kit.api import (
     register_algorithm,
     take,
     to_tensors,
-    value_at,
 )
 
 _HIDDEN, _STALE_ERROR, _MOST_FOR_PRETRAINING = 128, 0.1, 20_000
@@ -99,19 +97,16 @@ class LatentPolicy(DeterministicPolicy):
     """Records the latent action behind each hybrid one as `latents`."""
 
     def __init__(self, config: HyARConfig, task: Task) -> None:
-        hybrid, space = HybridActions(task.action_space), task.observation_space
-        if not isinstance(space, spaces.Box) or len(space.shape) != 1:
-            raise InputError(f"HyAR needs observations that are a vector, not {space}.")
+        hybrid, observed = HybridActions(task.action_space), vector_size(task.observation_space)
         super().__init__(config, task, config.embedding_size + config.latent_size)
-        self.representation = Representation(config, space.shape[0], hybrid)
+        self.representation = Representation(config, observed, hybrid)
         self.epsilon = config.epsilon
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         latents, hybrid = super().act(observations, explore)[0], self.representation.hybrid
         choices, parameters = self.representation(observations, latents)
         if explore:
-            epsilon = 1 if self.is_warming_up else value_at(self.epsilon, int(self.timesteps))
-            is_random = torch.rand_like(latents[:, :1]) < epsilon
+            is_random = exploring(self, self.epsilon, latents[:, :1])
             choices = torch.randint_like(choices, hybrid.choices).where(is_random[:, 0], choices)
             parameters = (2 * torch.rand_like(parameters) - 1).where(is_random, parameters)
         return hybrid.pack(choices, parameters), {"latents": latents}

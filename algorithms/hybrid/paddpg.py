@@ -7,8 +7,8 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
-from algorithms.hybrid.actions import HybridActions
-from procgen_kit.api import Schedule, Task, Tree, register_algorithm, value_at
+from algorithms.hybrid.actions import HybridActions, exploring
+from procgen_kit.api import Schedule, Task, Tree, register_algorithm
 
 _LOGIT_PENALTY = 1e-3
 """Keeps the softmax from saturating, after which the choice would get no gradient."""
@@ -34,8 +34,7 @@ class HybridPolicy(DeterministicPolicy):
         choices = scores.argmax(-1)
         if not explore:
             return choices
-        epsilon = 1 if self.is_warming_up else value_at(self.epsilon, int(self.timesteps))
-        is_random = torch.rand_like(scores[:, 0]) < epsilon
+        is_random = exploring(self, self.epsilon, scores[:, 0])
         return torch.where(is_random, torch.randint_like(choices, self.hybrid.choices), choices)
 
 

@@ -1,6 +1,6 @@
 """Advantage actor-critic: the synchronous form of A3C (Mnih et al., 2016)."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -12,6 +12,7 @@ from procgen_kit.api import (
     LearningAlgorithm,
     LearningConfig,
     Optimizer,
+    Options,
     Schedule,
     Task,
     Tree,
@@ -22,7 +23,16 @@ from procgen_kit.api import (
 )
 
 
-class PolicyGradientConfig(LearningConfig):
+class ActorCriticOptions(Options):
+    vf_loss_coeff: NonNegativeFloat = 0.5
+    """The weight of half the squared value error."""
+    entropy_coeff: Schedule = 0.01
+    """The weight of the entropy bonus, or a schedule."""
+    temperature: PositiveFloat = 1
+    """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
+
+
+class PolicyGradientConfig(ActorCriticOptions, LearningConfig):
     """What A2C and IMPALA share."""
 
     takes_lstm: ClassVar[bool] = True
@@ -31,12 +41,6 @@ class PolicyGradientConfig(LearningConfig):
     min_sample_timesteps_per_iteration: NonNegativeInt = 2000
     lr: Schedule = 5e-4
     grad_clip: PositiveFloat | None = 40
-    vf_loss_coeff: NonNegativeFloat = 0.5
-    """The weight of half the squared value error."""
-    entropy_coeff: Schedule = 0.01
-    """The weight of the entropy bonus, or a schedule."""
-    temperature: PositiveFloat = 1
-    """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
 
 
 class A2CConfig(PolicyGradientConfig):
@@ -60,19 +64,29 @@ def actor_critic_loss(
     return total, {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy}
 
 
-@register_algorithm("A2C")
-class A2C(LearningAlgorithm[A2CConfig, ActorCritic]):
-    """Advantage actor-critic: one gradient step on each fresh batch."""
+ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 
-    config_class = A2CConfig
 
-    def __init__(self, config: A2CConfig, policy: ActorCritic, device: torch.device) -> None:
+class PolicyGradient(LearningAlgorithm[ConfigT, ActorCritic]):
+    """One network and one optimiser, with figures once an iteration."""
+
+    def __init__(self, config: ConfigT, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)
         self.optimizer = Optimizer(policy, config)
 
     @classmethod
-    def make_policy(cls, config: A2CConfig, task: Task) -> ActorCritic:
+    def make_policy(cls, config: ConfigT, task: Task) -> ActorCritic:
         return ActorCritic(config, task)
+
+    def summarize(self) -> dict[str, float]:
+        return self.optimizer.means()
+
+
+@register_algorithm("A2C")
+class A2C(PolicyGradient[A2CConfig]):
+    """Advantage actor-critic: one gradient step on each fresh batch."""
+
+    config_class = A2CConfig
 
     def learn(self, batch: Batch) -> dict[str, float]:
         config, values = self.config, batch.extras["values"]
@@ -90,6 +104,3 @@ class A2C(LearningAlgorithm[A2CConfig, ActorCritic]):
         weights = self.config.vf_loss_coeff, value_at(self.config.entropy_coeff, self.timesteps)
         parameters, values = policy(data["observations"])
         return actor_critic_loss(policy, parameters, values, data, weights)
-
-    def summarize(self) -> dict[str, float]:
-        return self.optimizer.means()

@@ -6,13 +6,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from algorithms.policy_gradient.a2c import PolicyGradientConfig, actor_critic_loss
+from algorithms.policy_gradient.a2c import PolicyGradient, PolicyGradientConfig, actor_critic_loss
 from procgen_kit.api import (
     ActorCritic,
     Batch,
-    LearningAlgorithm,
-    Optimizer,
-    Task,
     Tree,
     register_algorithm,
     value_at,
@@ -54,18 +51,10 @@ def v_trace(
 
 
 @register_algorithm("IMPALA")
-class IMPALA(LearningAlgorithm[IMPALAConfig, ActorCritic]):
+class IMPALA(PolicyGradient[IMPALAConfig]):
     """An actor-critic with asynchronous runners and V-trace."""
 
     config_class = IMPALAConfig
-
-    def __init__(self, config: IMPALAConfig, policy: ActorCritic, device: torch.device) -> None:
-        super().__init__(config, policy, device)
-        self.optimizer = Optimizer(policy, config)
-
-    @classmethod
-    def make_policy(cls, config: IMPALAConfig, task: Task) -> ActorCritic:
-        return ActorCritic(config, task)
 
     def learn(self, batch: Batch) -> dict[str, float]:
         for _ in range(self.config.num_epochs):
@@ -89,6 +78,3 @@ class IMPALA(LearningAlgorithm[IMPALAConfig, ActorCritic]):
         return total, figures | {
             "kl": policy.distribution.kl(data["action_parameters"], fixed).mean()
         }
-
-    def summarize(self) -> dict[str, float]:
-        return self.optimizer.means()

@@ -3,9 +3,10 @@
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from algorithms.policy_gradient.a2c import ActorCriticOptions
 from algorithms.policy_gradient.ppo import surrogate_loss
 from procgen_kit.api import (
     ActorCritic,
@@ -14,7 +15,6 @@ from procgen_kit.api import (
     OffPolicyConfig,
     Optimizer,
     ReplayOptions,
-    Schedule,
     Task,
     Tree,
     register_algorithm,
@@ -22,7 +22,7 @@ from procgen_kit.api import (
 )
 
 
-class ReplayedPolicyConfig(OffPolicyConfig):
+class ReplayedPolicyConfig(ActorCriticOptions, OffPolicyConfig):
     """What off-policy PPO and ACER share. Each action must come from the policy itself."""
 
     explores_in_rollout: ClassVar[bool] = True
@@ -31,12 +31,6 @@ class ReplayedPolicyConfig(OffPolicyConfig):
     hindsight: None = None
     target_network_update_freq: Literal[0] = 0
     num_steps_sampled_before_learning_starts: NonNegativeInt = 0
-    vf_loss_coeff: NonNegativeFloat = 0.5
-    """The weight of half the squared value error."""
-    entropy_coeff: Schedule = 0.01
-    """The weight of the entropy bonus, or a schedule."""
-    temperature: PositiveFloat = 1
-    """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
 
 
 class RecentOptions(ReplayOptions):

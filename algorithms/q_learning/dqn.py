@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with the extensions that Rainbow gathers as options."""
 
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -12,6 +12,7 @@ from procgen_kit.api import (
     OffPolicyAlgorithm,
     OffPolicyConfig,
     Optimizer,
+    Options,
     Schedule,
     Target,
     Task,
@@ -37,23 +38,26 @@ class QLearningConfig(OffPolicyConfig):
     """The hidden layers of the head, after the model."""
 
 
-class DQNConfig(QLearningConfig):
+class SupportOptions(Options):
     num_atoms: PositiveInt = 1
     """Above 1, learn a distribution of returns on so many points."""
     v_min: float = -10
     """The lowest of those points."""
     v_max: float = 10
     """The highest."""
+
+    @model_validator(mode="after")
+    def _support_is_a_range(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min should be below v_max")
+        return self
+
+
+class DQNConfig(SupportOptions, QLearningConfig):
     noisy: bool = False
     """Explore by noise on the head's weights."""
     sigma0: PositiveFloat = 0.5
     """The first size of that noise."""
-
-    @model_validator(mode="after")
-    def _support_is_a_range(self) -> "DQNConfig":
-        if self.v_min >= self.v_max:
-            raise ValueError("v_min should be below v_max")
-        return self
 
 
 class GreedyPolicy(ExploringPolicy):

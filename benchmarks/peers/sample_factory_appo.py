@@ -57,10 +57,19 @@ global_model_factory().register_encoder_factory(Network)
 
 if __name__ == "__main__":  # It asks a child process for the env's spaces.
     settings = {
-        **{"env": "pool", "train_dir": FOLDER, "device": "cpu", "use_rnn": False},
-        **{"serial_mode": True, "async_rl": False, "batched_sampling": True},
-        **{"num_workers": 1, "num_envs_per_worker": 1, "worker_num_splits": 1},
-        **{"normalize_input": False, "normalize_returns": False, "shuffle_minibatches": True},
+        "env": "pool",
+        "train_dir": FOLDER,
+        "device": "cpu",
+        "use_rnn": False,
+        "serial_mode": True,
+        "async_rl": False,
+        "batched_sampling": True,
+        "num_workers": 1,
+        "num_envs_per_worker": 1,
+        "worker_num_splits": 1,
+        "normalize_input": False,
+        "normalize_returns": False,
+        "shuffle_minibatches": True,
         "rollout": LOAD.batch // LOAD.envs,
         "batch_size": LOAD.minibatch,
         "num_batches_per_epoch": LOAD.batch // LOAD.minibatch,
