@@ -101,6 +101,8 @@ def main() -> None:
     print("| Added | First iteration, s | Sampling, s | Update, s | Steps/s | Minutes for 8M |")
     print("|---" * 6 + "|")
     for count, name in enumerate(("Pinned transfers", *sizes.keys)):
+        torch.compiler.reset()  # Each row pays for its own compilation.
+        torch.compiler.config.force_disable_caches = True
         trainer = Trainer(tuple(sizes.keys[:count]), sizes)
         first = sum(trainer.seconds())
         sampling, update = np.median([trainer.seconds() for _ in range(sizes.iterations)], 0)

@@ -24,7 +24,8 @@ def as_vector(space: Any, values: Tensor) -> Tensor:
     flat = values.reshape(values.shape[0], -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        columns = (flat.long() - flat.new_tensor(np.ravel(space.start)).long()).unbind(1)
+        starts = np.ravel(space.start).tolist()
+        columns = [each - at for each, at in zip(flat.long().unbind(1), starts, strict=True)]
         one_hot = list(map(nn.functional.one_hot, columns, np.ravel(sizes).tolist()))
         return torch.cat(one_hot, 1).float()
     return flat / 255 if flat.dtype == torch.uint8 and is_image(space) else flat.float()

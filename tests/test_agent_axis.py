@@ -9,6 +9,7 @@ from gymnasium import spaces
 from helpers import Loop, kit, make_trial, newest_checkpoint, results, write, write_experiments
 from pettingzoo import ParallelEnv
 
+from procgen_kit.api import take
 from procgen_kit.environments.inspection import Inspection
 from procgen_kit.environments.joint_env import JointEnv
 from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
@@ -119,6 +120,46 @@ def test_no_policy_takes_a_masked_action(run):
 def test_each_agent_gets_actions_of_its_own_space(moves):
     loop = loop_in(lambda: Shifts(moves), observation_filter="MeanStdFilter", num_epochs=1)
     assert np.isfinite(loop.train(3)["total_loss"])  # The env asserts the rest.
+
+
+@pytest.mark.parametrize("run", ["QMIX", "WQMIX"])
+def test_an_absent_agent_has_no_part_in_the_teams_value(run):
+    loop = Loop(make_trial("errands", run), PythonEnvs(lambda: Shifts(None, True), [0]))
+    batch = loop.sample(3).batch
+    joint, q = take(batch.observations, slice(-1)), torch.ones(3, 1, 3, 3, requires_grad=True)
+    (slopes,) = torch.autograd.grad(loop.policy.mix(q, batch.actions, joint).sum(), q)
+    assert (slopes != 0).any(-1).equal(joint["present"])
+
+
+def test_a_separate_network_standardises_its_own_agents_observations():
+    loop = loop_in(Shifts, policies="separate", observation_filter="MeanStdFilter", num_epochs=1)
+    loop.train()
+    means = [w[0].item() for k, w in loop.policy.actors.state_dict().items() if k.endswith("mean")]
+    assert means == [0, 1.5, 2.5]
+
+
+def test_whole_numbers_are_rounded_and_doubles_stay_in_bounds():
+    moves = [spaces.Box(0, 2, (1,), int), *[spaces.Box(-0.1, 0.1, (1,), float)] * 2]
+    env = JointEnv(game := Shifts(moves))
+    env.reset()
+    env.step(np.array([[1.9], [0.1], [0]], np.float32))
+    assert game.actions == {"early": 2, "steady": 0.1}
+
+
+def test_masks_by_part_and_images_in_a_dict():
+    class Rich(Shifts):
+        def observation_space(self, agent):
+            return spaces.Dict(a=spaces.Box(0, 255, (1, 1, 1), np.uint8), b=spaces.Discrete(2))
+
+        def look(self, names):
+            return {name: {"a": np.full((1, 1, 1), 51, np.uint8), "b": 1} for name in names}
+
+        def infos(self):
+            return {"steady": {"action_mask": (np.array([0, 1]), np.array([1, 0, 1]))}}
+
+    seen, _ = JointEnv(Rich([spaces.MultiDiscrete([2, 3])] * 3)).reset()
+    assert seen["observations"][0].tolist() == pytest.approx([0.2, 0, 1])
+    assert np.flatnonzero(seen["action_masks"][1]).tolist() == [3, 5]
 
 
 def test_mixed_kinds_of_action_are_refused():

@@ -71,6 +71,24 @@ def test_a_faster_model_keeps_its_weights_and_nearly_its_outputs(device, key):
     assert np.isfinite(fast.train(2)["total_loss"])
 
 
+def test_compilation_reaches_the_model(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda f: lambda seen: calls.append(len(seen)) or f(seen))
+    loop = Loop(make_trial(**SMALL_PPO, torch_compile=True))
+    loop.algorithm._speed_up()
+    loop.train()
+    assert {8, 128} <= set(calls)
+
+
+def test_a_thought_from_before_an_update_is_dropped():
+    loop = counting(torch.device("cpu"), overlap_inference=True)
+    loop.sample(1)
+    loop.policy.action_head.bias.data = torch.tensor([9.0, 0])
+    loop.sampler.player.think(loop.sampler._parts[0])
+    loop.policy.action_head.bias.data = torch.tensor([0, 9.0])
+    assert loop.sample(1).batch.actions.all()
+
+
 class Reads(TorchDispatchMode):
     """Notes each step of Adam, and each call whose result the host must wait for."""
 

@@ -6,10 +6,13 @@ import torch
 from helpers import ROOT, Loop, make_trial, save
 
 from algorithms.league.payoffs import Payoffs
-from procgen_kit.api import take
+from procgen_kit.api import Callbacks, take
+from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.machine import Machine
+from procgen_kit.experiment.preflight import prepare
 
 ROCK, PAPER, SCISSORS = range(3)
 
@@ -112,6 +115,28 @@ def test_rollout_pits_any_two_checkpoints_or_players(tmp_path):
     assert returns() == {-1, 0, 1}
     with pytest.raises(InputError, match="one of main, "):
         returns(player="mian")
+
+
+def test_callbacks_see_the_score_and_a_lost_episode_is_no_match():
+    class Watch(Callbacks):
+        seen = []
+
+        def on_episode_end(self, *, episode, **kwargs):
+            self.seen.append(episode.total_reward)
+
+    trial = league("SelfPlay", self_play_share=0).trial
+    loop = Loop(trial, trial.make_guarded_env(range(8), FaultGuard(None)), Watch())
+    loop.env._envs[3].step = lambda actions: 1 / 0
+    loop.algorithm._update(loop.sample(1).batch, 0)
+    assert Watch.seen == [outcome.total_reward for outcome in loop.outcomes]
+    assert any(Watch.seen)
+    assert loop.policy.payoffs.points.sum() == 7
+
+
+@pytest.mark.parametrize("keys", [{"opponent": "nowhere"}, {"player": "mian"}])
+def test_an_evaluation_that_cannot_work_is_refused_before_training(keys):
+    with pytest.raises(InputError, match=next(iter(keys))):
+        prepare([league(evaluation_interval=9, **keys).trial], Machine(1, 0))
 
 
 def exploitability(loop, shares):

@@ -33,7 +33,7 @@ class Players(TeamActorCritic):
             raise InputError(f"self-play needs an env with two agents, but this has {agents}.")
         self.roles, self._player = roles, config.player
         self.learners, count = len(roles), len(roles) + config.max_snapshots
-        self.actors = Team(Actor(config, task) for _ in roles)
+        self.actors = Team(Actor(config, task, [0, 1]) for _ in roles)
         self.critics = Team(CentralCritic(task, 1) for _ in roles)
         untrained = copy.deepcopy(self.actors[MAIN]).requires_grad_(False)
         self.actors.extend(copy.deepcopy(untrained) for _ in range(config.max_snapshots))

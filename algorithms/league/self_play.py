@@ -60,7 +60,7 @@ class SelfPlay(MAPPO):
     def learn(self, batch: Batch) -> dict[str, float]:
         policy, extras = self.policy, batch.extras
         # A match does not count if one of its players has been replaced meanwhile.
-        counts = batch.ended & (extras["born"] == policy.born[extras["players"]]).all(-1)
+        counts = extras["finished"] & (extras["born"] == policy.born[extras["players"]]).all(-1)
         first, second = extras["agent_returns"][counts].T
         policy.payoffs.fade(policy.learners, self.config.payoff_decay)
         policy.payoffs.record(extras["players"][counts], first - second)

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from algorithms.multi_agent.teams import (
@@ -35,14 +35,19 @@ class MAPPOConfig(TeamOptions, PPOConfig):  # type: ignore[misc]
     """Not available."""
     level_replay: None = None
 
+    @model_validator(mode="after")
+    def _minibatch_fits(self) -> Any:
+        """Replaces PPO's check, since a minibatch counts the steps of every agent."""
+        return self
+
 
 class Actor(nn.Module):
     """The parameters of an agent's distribution, in which masked actions cannot happen."""
 
-    def __init__(self, options: TeamOptions, task: Task) -> None:
+    def __init__(self, options: TeamOptions, task: Task, agents: list[int]) -> None:
         super().__init__()
         space = agents_of(task)
-        self.sight = Sight(options, task)
+        self.sight = Sight(options, task, agents)
         self.head = nn.Linear(self.sight.width, space.action_size)
         nn.init.orthogonal_(self.head.weight, gain=0.01)
         nn.init.zeros_(self.head.bias)
@@ -64,8 +69,8 @@ class TeamActorCritic(Policy):
         self.roster, self.temperature = Roster(config, task), config.temperature
         space = self.roster.space
         self.distribution = (Categorical if space.is_discrete else Gaussian)(space.action_size)
-        self.actors = self.roster.team(lambda: Actor(config, task))
-        self.critics = self.roster.team(lambda: CentralCritic(task, 1))
+        self.actors = self.roster.team(lambda agents: Actor(config, task, agents))
+        self.critics = self.roster.team(lambda _: CentralCritic(task, 1))
         self.value_head = ValueHead(1)
 
     def values(self, rows: Tree) -> Any:
@@ -109,14 +114,16 @@ class MAPPO(PPO):
     @torch.no_grad()
     def prepare(self, batch: Batch) -> dict[str, Tree]:
         config, policy, shape = self.config, self.policy, batch.rewards.shape
-        after = batch.next_observations()
-        members = self.members(batch).flatten()
-        judged = members.clamp(max=len(policy.critics) - 1)  # Frozen players have no critic.
-        rows, next_rows = (
-            policy.roster.rows(flatten_time(joint)) | {"members": judged}
-            for joint in (take(batch.observations, slice(-1)), after)
+        before, after = flatten_time(take(batch.observations, slice(-1))), batch.next_observations()
+        members = self.members(batch).flatten(0, 1)
+        members = members.clamp(max=len(policy.critics) - 1)  # Frozen players have no critic.
+        values, next_values = (
+            self._values(joint, members).view(shape) for joint in (before, flatten_time(after))
         )
-        values, next_values = (self._values(each).view(shape) for each in (rows, next_rows))
+        # A row names its state, which `loss` looks up. A copy for each agent would be large.
+        self._states = before["state"]
+        steps = torch.arange(batch.size, device=self.device)
+        rows = policy.roster.rows(before | {"state": steps}) | {"members": members.flatten()}
         is_over = batch.terminated[..., None] | after["terminated"]
         ended = batch.ended[..., None] | is_over | ~after["present"]
         advantages = generalized_advantages(
@@ -134,7 +141,15 @@ class MAPPO(PPO):
             policy.value_head.rescale(data["targets"])
         return dict(data)
 
-    def _values(self, rows: Tree) -> Tensor:
-        pieces = torch.arange(len(rows["members"]), device=self.device)
-        size = self.config.minibatch_size
-        return torch.cat([self.policy.values(take(rows, piece)) for piece in pieces.split(size)])
+    def _values(self, joint: Tree, members: Tensor) -> Tensor:
+        roster, values = self.policy.roster, []
+        size = max(1, self.config.minibatch_size // roster.count)
+        for steps in torch.arange(len(members), device=self.device).split(size):
+            rows = roster.rows(take(joint, steps)) | {"members": members[steps].flatten()}
+            values.append(self.policy.values(rows))
+        return torch.cat(values)
+
+    def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        rows = data["observations"]
+        rows = rows | {"state": self._states[rows["state"]]}
+        return super().loss(policy, data | {"observations": rows})

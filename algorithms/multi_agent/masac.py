@@ -31,8 +31,8 @@ class SoftTeam(ExploringPolicy):
         if not self.is_discrete:
             action_size(task.action_space)
 
-        def actor() -> nn.Module:
-            sight = Sight(config, task)
+        def actor(agents: list[int]) -> nn.Module:
+            sight = Sight(config, task, agents)
             head = nn.Linear(sight.width, self.size * (1 if self.is_discrete else 2))
             head.weight.data.mul_(0.1)
             return nn.Sequential(sight, head)
@@ -66,7 +66,7 @@ class TeamCritics(nn.Module):
         space = roster.space
         sizes = (space.action_size if space.is_discrete else 1, roster.count * space.action_size)
         self.teams = nn.ModuleList(
-            roster.team(lambda: CentralCritic(task, *sizes)) for _ in range(1 + config.twin_q)
+            roster.team(lambda _: CentralCritic(task, *sizes)) for _ in range(1 + config.twin_q)
         )
 
     def forward(self, joint: Tree, actions: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from algorithms.memory.r2d2 import R2D2, RecurrentQConfig, n_step_returns, squash, unsquash
-from algorithms.multi_agent.teams import Roster, Sight, TeamOptions
+from algorithms.multi_agent.teams import Roster, Sight, TeamOptions, agents_of
 from algorithms.q_learning.dqn import GreedyPolicy
 from algorithms.q_learning.networks import QHead
 from procgen_kit.api import (
@@ -35,12 +35,12 @@ class QMIXConfig(TeamOptions, RecurrentQConfig):  # type: ignore[misc]
 
 
 class AgentQ(nn.Module):
-    def __init__(self, config: QMIXConfig, task: Task, choices: int) -> None:
+    def __init__(self, config: QMIXConfig, task: Task, agents: list[int]) -> None:
         super().__init__()
-        self.sight = Sight(config, task)
+        self.sight = Sight(config, task, agents)
         self.memory = LstmMemory(self.sight.width, config.memory_size)
         width = self.sight.width + config.memory_size
-        self.head = QHead(width, [choices], config.hiddens, config.dueling)
+        self.head = QHead(width, [agents_of(task).action_size], config.hiddens, config.dueling)
 
     def forward(self, rows: Tree, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         features = over_time(self.sight, rows)
@@ -53,7 +53,7 @@ class Mixer(nn.Module):
 
     def __init__(self, task: Task, agents: int, hidden: int) -> None:
         super().__init__()
-        self.encoder, width = task.observing("state").make_encoder()
+        self.encoder, width = task.for_state().make_encoder()
         self._sizes = [agents * hidden, hidden, hidden, 1]
         self.weights = nn.Linear(width, sum(self._sizes))
 
@@ -69,7 +69,7 @@ class MixingPolicy(GreedyPolicy):
     def __init__(self, config: QMIXConfig, task: Task) -> None:
         super().__init__(config, task)
         self.roster = roster = Roster(config, task)
-        self.agents = roster.team(lambda: AgentQ(config, task, roster.space.action_size))
+        self.agents = roster.team(lambda agents: AgentQ(config, task, agents))
         self.mixer = Mixer(task, roster.count, config.mixing_embed_dim)
         self._memory_size = config.memory_size
 
@@ -87,8 +87,8 @@ class MixingPolicy(GreedyPolicy):
         return self.roster.by_agent(q).transpose(1, 2), self.roster.by_agent(state)
 
     def mix(self, q: Tensor, actions: Tensor, joint: Tree) -> Tensor:
-        """`[sequence, time]`. An agent that is done for good counts for nothing."""
-        chosen = q.gather(-1, actions[..., None])[..., 0] * ~joint["terminated"]
+        """`[sequence, time]`. An absent agent counts for nothing."""
+        chosen = q.gather(-1, actions[..., None])[..., 0] * joint["present"]
         return over_time(lambda pair: self.mixer(*pair), (chosen, joint["state"]))  # type: ignore[no-any-return]
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:

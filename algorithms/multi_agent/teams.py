@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal
 
 import torch
+from pydantic import field_validator
 from torch import Tensor, nn
 
 from procgen_kit.api import AgentSpace, InputError, Options, Task, Tree, take, tree_map
@@ -25,6 +26,13 @@ class TeamOptions(Options):
     """In the rollout of a two-player env, the other player: a checkpoint's path, or `random`."""
     normalize_actions: Literal[True] = True
     curiosity: None = None
+
+    @field_validator("model", check_fields=False)
+    @classmethod
+    def _critics_stand_apart(cls, model: dict[str, Any]) -> dict[str, Any]:
+        if model.get("vf_share_layers"):
+            raise ValueError("should not have vf_share_layers, since only critics see the state")
+        return model
 
 
 def agents_of(task: Task) -> AgentSpace:
@@ -77,12 +85,16 @@ class Roster(nn.Module):
         super().__init__()
         self.space = agents_of(task)
         self.count, members = len(self.space.names), assign(options.policies, self.space.names)
-        self._networks = max(members) + 1
+        self._groups = [
+            [agent for agent, own in enumerate(members) if own == network]
+            for network in range(max(members) + 1)
+        ]
         self.register_buffer("members", torch.tensor(members), persistent=False)
         self.register_buffer("ids", torch.eye(self.count), persistent=False)
 
-    def team(self, make: Callable[[], nn.Module]) -> Team:
-        return Team(make() for _ in range(self._networks))
+    def team(self, make: Callable[[list[int]], nn.Module]) -> Team:
+        """`make` is told which agents its network plays."""
+        return Team(map(make, self._groups))
 
     def own_rows(self, joint: Tree) -> dict[str, Tensor]:
         """All that an agent may act on."""
@@ -108,10 +120,10 @@ class Roster(nn.Module):
 class Sight(nn.Module):
     """The model, over one agent's own observation."""
 
-    def __init__(self, options: TeamOptions, task: Task) -> None:
+    def __init__(self, options: TeamOptions, task: Task, agents: list[int]) -> None:
         super().__init__()
         self._ids = len(agents_of(task).names) * options.agent_ids
-        self.encoder, self.width = task.observing("observations").make_encoder(self._ids)
+        self.encoder, self.width = task.for_agents(agents).make_encoder(self._ids)
 
     def forward(self, rows: Tree) -> Any:
         seen = rows["observations"]
@@ -127,7 +139,7 @@ class CentralCritic(nn.Module):
         own = space.sight.shape[0] if len(space.sight.shape) == 1 else 0
         self._keys = ["ids", "present", *["observations"] * bool(own)]
         extra_inputs = 2 * len(space.names) + own + more
-        self.encoder, width = task.observing("state").make_encoder(extra_inputs)
+        self.encoder, width = task.for_state().make_encoder(extra_inputs)
         self.head = nn.Linear(width, outputs)
 
     def forward(self, rows: Tree, *more: Tensor) -> Any:

@@ -23,12 +23,12 @@ class JointCritic(nn.Module):
     def __init__(self, task: Task, agents: int, choices: int) -> None:
         super().__init__()
         self._choices = choices
-        self.encoder, width = task.observing("state").make_encoder(agents * choices)
+        self.encoder, width = task.for_state().make_encoder(agents * choices)
         self.head = nn.Linear(width, 1)
 
     def forward(self, joint: Tree, actions: Tensor) -> Tensor:
         """`[sequence, time]`."""
-        chosen = nn.functional.one_hot(actions, self._choices) * ~joint["terminated"][..., None]
+        chosen = nn.functional.one_hot(actions, self._choices) * joint["present"][..., None]
         inputs = flatten_time((joint["state"], chosen.flatten(2).float()))
         values: Tensor = self.head(self.encoder(inputs))
         return values.view(actions.shape[:2])

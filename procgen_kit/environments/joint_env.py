@@ -1,5 +1,6 @@
 """A PettingZoo parallel env as one Gymnasium env, whose arrays have an agent axis."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ from gymnasium import Space, spaces
 
 from procgen_kit.environments.spaces import AgentSpace, is_image, space_tree, zeros
 from procgen_kit.environments.verdicts import judge_observation, judge_outcome
-from procgen_kit.errors import InputError, located
-from procgen_kit.trees import Tree
+from procgen_kit.errors import InputError, located, notify
+from procgen_kit.trees import Tree, leaves
 
 _MASK = "action_mask"
 _MOST_COMBINATIONS = 4096
@@ -40,6 +41,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         sight = _common_space(self._sights)
         self._flattens = not all(getattr(s, "shape", None) == sight.shape for s in self._sights)
         self._flattens |= not all(isinstance(s, spaces.Box) for s in self._sights)
+        self._scales = list(map(_scale, self._sights)) if self._flattens else []
         self._state_space = getattr(env, "state_space", None)
         if self._state_space is None:
             *size, depth = sight.shape
@@ -112,7 +114,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 judge_observation(self._whole[at], whole, (), f"the observation of {name}")
             sight = _without_mask(self._whole[at], whole)
             if self._flattens:
-                sight = spaces.flatten(self._sights[at], sight)
+                sight = spaces.flatten(self._sights[at], sight) * self._scales[at]
             joint["observations"][at, : len(sight)] = sight
             holder = infos.get(name, {}) if self._sights[at] is self._whole[at] else whole
             if _MASK in holder and self.observation_space.is_discrete:
@@ -121,6 +123,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return {key: each.copy() for key, each in joint.items()}
 
     def _set_mask(self, at: int, mask: Any) -> None:
+        if isinstance(mask, tuple) and np.ndim(mask[0]):  # One for each part of the action.
+            mask = functools.reduce(np.multiply.outer, mask).flatten()
         if np.shape(mask) != (size := self._usable[at].sum(),):
             raise InputError(
                 f"the action_mask of {self._names[at]} should have the shape ({size},),"
@@ -143,7 +147,12 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """One agent's row of the joint action, as its own space has it."""
         space = self._moves[at]
         if isinstance(space, spaces.Box):
-            return action[: math.prod(space.shape)].reshape(space.shape).astype(space.dtype)
+            joint: Any = self.action_space
+            values = action[: math.prod(space.shape)].reshape(space.shape)
+            values = (values if space.low.dtype.kind == "f" else values.round()).astype(space.dtype)
+            # What is within the bounds as `float32` must also be within the agent's own.
+            is_inside = (joint.low[at] <= action).all() and (action <= joint.high[at]).all()
+            return values.clip(space.low, space.high) if is_inside else values
         if not (legal := self._joint["action_masks"][at])[action]:
             action = self.np_random.choice(np.flatnonzero(legal))
         if isinstance(space, spaces.Discrete):
@@ -160,6 +169,16 @@ def _without_mask(space: Space[Any], whole: Any) -> Any:
     if len(rest) == 1:
         return next(iter(rest.values()))
     return spaces.Dict(rest) if whole is space else rest
+
+
+def _scale(space: Space[Any]) -> Any:
+    """For its flattened values: pixels are brought to between 0 and 1."""
+    parts = leaves(space_tree(space))
+    if any(map(is_image, parts)):
+        notify("The agents' images are flattened, as they are not all they see or differ in size.")
+    return np.repeat(
+        [1 / 255 if is_image(p) else 1 for p in parts], list(map(spaces.flatdim, parts))
+    )
 
 
 def _box(like: Space[Any], shape: tuple[int, ...]) -> spaces.Box:

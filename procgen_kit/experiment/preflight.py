@@ -8,6 +8,7 @@ import torch
 
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
+from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.actor_critic import ActorCritic
@@ -18,7 +19,7 @@ from procgen_kit.trees import leaves, to_tensors
 _BYTES_BESIDE_AN_OBSERVATION = 64
 _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
-_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "cuda_graphs"}
+_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "player", "cuda_graphs"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
@@ -82,8 +83,16 @@ def _try_out(trial: Trial) -> tuple[int, int]:
                 else:
                     policy.act_with_state(observations, state, trial.config.explore)
                 is_pure = state is None and isinstance(policy, ActorCritic)
+                is_pure &= env.action_space.shape is not None
                 if getattr(trial.config, "cuda_graphs", False) and not is_pure:
-                    raise InputError("config.cuda_graphs: is for PPO and its kin, without memory.")
+                    raise InputError(
+                        "config.cuda_graphs: is for PPO and its kin, without memory or hybrid"
+                        " actions."
+                    )
+                if trial.config.evaluation_interval and trial.config.is_multi_agent:
+                    part = "config: its evaluation cannot be set up"
+                    weights = policy.state_dict()
+                    Rollout(trial.for_rollout({}), weights, 1, 0, torch.device("cpu")).env.close()
                 part = f"{trial.experiment.run} cannot be set up"
                 with torch.enable_grad():
                     algorithm = trial.algorithm(trial.config, policy, torch.device("cpu"))

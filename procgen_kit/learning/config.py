@@ -150,7 +150,7 @@ class LearningConfig(SamplingConfig):
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """`complete_episodes` plays on until each episode that has begun is over."""
     mixed_precision: bool = False
-    """On a GPU, the model computes in `bfloat16`. Weights, heads and losses stay `float32`."""
+    """On a GPU, the model computes in `bfloat16`. Weights and losses stay `float32`."""
     torch_compile: bool = False
     """On a GPU, compile the model."""
     cuda_graphs: bool = False

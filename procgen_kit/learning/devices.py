@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from procgen_kit.errors import RunError
 from procgen_kit.trees import Tree, to_tensors, tree_map
 
 IS_MODEL = "_is_model"
@@ -29,7 +30,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 def speed_up(
     modules: Iterable[nn.Module], device: torch.device, bfloat16: bool, compiled: bool
 ) -> None:
-    """Changes how their models compute, but not the weights. Heads and losses stay `float32`."""
+    """Changes how their models compute, but not the weights."""
     for model in nn.ModuleList(modules).modules():
         if vars(model).pop(IS_MODEL, False):
             forward: Any = model.forward
@@ -98,8 +99,11 @@ class Inference:
                 self._function(self._inputs)
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._outputs = self._function(self._inputs)
+        try:
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._outputs = self._function(self._inputs)
+        except RuntimeError as error:
+            raise RunError(f"config.cuda_graphs: this model cannot be recorded: {error}") from None
 
 
 def _copy_soon(target: Tensor, source: Tensor) -> None:

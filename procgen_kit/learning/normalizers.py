@@ -33,6 +33,8 @@ class RunningMoments(nn.Module):
 
     def update(self, samples: Tensor) -> None:
         """`samples` is `[sample, *shape]`."""
+        if not len(samples):
+            return
         for chunk in samples.split(
             max(1, 2**22 // self.mean.numel())
         ):  # Frames as doubles are big.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -52,14 +52,20 @@ class Task:
     action_space: Space[Any]
     _make_model: Callable[[Space[Any], int], nn.Module]
 
-    def observing(self, part: Literal["observations", "state"]) -> "Task":
-        """With an `AgentSpace`: for a network that reads one agent's observation, or the state."""
-        whole = self.observation_space
-        assert isinstance(whole, AgentSpace)
+    def for_agents(self, agents: list[int]) -> "Task":
+        """With an `AgentSpace`: for a network that reads the observation of any one of these."""
+        assert isinstance(self.observation_space, AgentSpace)
+        return self._for_part(
+            self.observation_space.sight,
+            lambda joint: joint["observations"][:, agents][joint["present"][:, agents]],
+        )
 
-        def select(joint: Tree) -> Tree:
-            return joint[part] if part == "state" else joint[part][joint["present"]]
+    def for_state(self) -> "Task":
+        """With an `AgentSpace`: for a network that reads the state."""
+        assert isinstance(self.observation_space, AgentSpace)
+        return self._for_part(self.observation_space["state"], lambda joint: joint["state"])
 
+    def _for_part(self, part: Space[Any], select: Callable[[Tree], Tree]) -> "Task":
         def make_model(space: Space[Any], extra_inputs: int) -> nn.Module:
             model = self._make_model(space, extra_inputs)
             for layer in model.modules():
@@ -67,7 +73,7 @@ class Task:
                     layer.select = select
             return model
 
-        return Task(whole[part] if part == "state" else whole.sight, self.action_space, make_model)
+        return Task(part, self.action_space, make_model)
 
     def make_encoder(self, extra_inputs: int = 0) -> tuple[nn.Module, int]:
         """A new copy of the model, which maps observations to `[batch, width]`, and that width.

@@ -29,6 +29,8 @@ class Episode:
     """Yours, for the life of the episode."""
     custom_metrics: dict[str, float] = field(default_factory=dict)
     """Each appears in the results as `custom_metrics/<name>_mean`, `_min` and `_max`."""
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    """In a multi-agent env, each agent's own `total_reward`."""
 
 
 class Callbacks:

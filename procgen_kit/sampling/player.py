@@ -91,14 +91,22 @@ class Table:
         """Of the episode that has just ended in this env."""
         meter = self.env._meter
         metrics = self._episodes[row].custom_metrics if self._hooks else {}
-        returns = meter.agent_returns[row]
         return Outcome(
-            float(returns[self._scored[row]].mean() if self._agents else meter.returns[row]),
+            self._score(row),
             int(meter.lengths[row]),
             self._level_seed(row),
             {name: float(value) for name, value in metrics.items()},
-            dict(zip(self._agents, returns.tolist(), strict=True)) or None,
+            self._agent_returns(row) or None,
         )
+
+    def _score(self, row: int) -> float:
+        meter = self.env._meter
+        if self._agents and (scored := self._scored[row]).any():
+            return float(meter.agent_returns[row, scored].mean())
+        return float(meter.returns[row])
+
+    def _agent_returns(self, row: int) -> dict[str, float]:
+        return dict(zip(self._agents, self.env._meter.agent_returns[row].tolist(), strict=True))
 
     def _index(self, rows: Rows) -> Rows | slice:
         return slice(None) if len(rows) == self.env.num_envs else rows  # A slice copies less.
@@ -124,7 +132,7 @@ class Table:
             if row in self.env._meter.lost:
                 continue
             episode = self._episodes[row]
-            episode.total_reward = float(self.env._meter.returns[row])
+            episode.total_reward, episode.agent_returns = self._score(row), self._agent_returns(row)
             episode.length = int(self.env._meter.lengths[row])
             episode.last_observation = take(step.observations, at)
             episode.last_action = take(actions, at)
@@ -205,11 +213,14 @@ class Player(Table):
                 actions, extras = to_arrays(self._act(rows, seen))
         if self._records_levels and (seeds := self.env._meter.level_seeds) is not None:
             extras["level_seeds"] = seeds[rows]
-        step, ended = self.apply(self._convert(actions), rows)
-        if "scored" in extras and self._agents:  # A policy that takes sides is told how they stand.
+        if takes_sides := self._agents and "scored" in extras:
             self._scored[rows] = extras["scored"]
-            returns = self.env._meter.agent_returns[rows]
+        step, ended = self.apply(self._convert(actions), rows)
+        if takes_sides:  # It is told how they stand.
+            meter = self.env._meter
+            returns = meter.agent_returns[rows]
             extras["agent_returns"] = returns if returns.size else np.zeros(step.rewards.shape)
+            extras["finished"] = (step.terminated | step.truncated) & ~np.isin(rows, [*meter.lost])
         return Move(actions, extras, step, ended)
 
 
