@@ -10,6 +10,7 @@ _PACKAGES = {
     "tensorflow": "'keras>=3.10' tensorflow",
     "onnx": "onnx onnxruntime",
     "bsuite": "'bsuite>=0.3.6,<0.4'",
+    "slime-volleyball": "--no-deps slimevolleygym==0.1.0",
 }
 
 
