@@ -16,6 +16,10 @@ def vector_space(size: int) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, (size,), np.float32)
 
 
+def masked_space(size: int, actions: int) -> spaces.Dict:
+    return spaces.Dict(observation=vector_space(size), action_mask=spaces.MultiBinary(actions))
+
+
 class Adapter(ParallelEnv):
     """A parallel env that draws all its random numbers from `rng`, which `reset` seeds."""
 

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
 from envs.multi_agent.base import Adapter, Transition, vector_space
-from envs.multi_agent.old_libraries import import_game
+from envs.multi_agent.canvas import Canvas
+from envs.multi_agent.libraries import GYM_AND_OPENCV, import_game
 from procgen_kit.api import Options, register_env
 
 _PLAYERS = ("left", "right")
 _BUTTONS = ((0, 0, 0), (1, 0, 0), (1, 0, 1), (0, 0, 1), (0, 1, 1), (0, 1, 0))
 """Forward, backward and jump, for each action. Forward is towards the net."""
-_PIXELS_PER_UNIT = 10
 
 
 class SlimeOptions(Options):
@@ -33,7 +33,7 @@ class SlimeVolleyball(Adapter):
     """Two slimes play volleyball. A rally pays its winner 1 and its loser -1."""
 
     def __init__(self, options: SlimeOptions) -> None:
-        self.library = import_game("slimevolleygym.slimevolley", "slime-volleyball")
+        self.library = import_game("slimevolleygym.slimevolley", "slime-volleyball", GYM_AND_OPENCV)
         self.options = options
         self.metadata = self.metadata | {"render_fps": max(1, round(30 / options.action_repeat))}
         super().__init__(
@@ -77,28 +77,13 @@ class SlimeVolleyball(Adapter):
         return {"left": both[0], "right": both[1]}
 
     def render(self) -> NDArray[np.uint8]:
-        """The library's own drawing needs a window."""
-        from PIL import Image, ImageDraw
-
-        game, width, height = self.game, 48 * _PIXELS_PER_UNIT, 24 * _PIXELS_PER_UNIT
-        image = Image.new("RGB", (width, height), self.library.BACKGROUND_COLOR)
-        pen = ImageDraw.Draw(image)
-
-        def box(*centre_and_reach: float) -> list[float]:
-            x, y, across, up = (each * _PIXELS_PER_UNIT for each in centre_and_reach)
-            return [
-                width / 2 + x - across,
-                height - y - up,
-                width / 2 + x + across,
-                height - y + up,
-            ]
-
+        game, canvas = self.game, Canvas(-24, 0, 48, 24)
         for wall in (game.fence, game.ground):
-            pen.rectangle(box(wall.x, wall.y, wall.w / 2, wall.h / 2), wall.c)
+            canvas.box(wall.x, wall.y, wall.w, wall.h, wall.c)
         for slime in (game.agent_left, game.agent_right):
-            pen.pieslice(box(slime.x, slime.y, slime.r, slime.r), 180, 360, slime.c)
+            canvas.dome(slime.x, slime.y, slime.r, slime.c)
             for life in range(min(slime.life, 15)):
-                pen.ellipse(box(slime.dir * (22.5 - 1.5 * life), 22.5, 0.5, 0.5), slime.c)
+                canvas.disc(slime.dir * (22.5 - 1.5 * life), 22.5, 0.5, slime.c)
         for disc in (game.fenceStub, game.ball):
-            pen.ellipse(box(disc.x, disc.y, disc.r, disc.r), disc.c)
-        return np.array(image)
+            canvas.disc(disc.x, disc.y, disc.r, disc.c)
+        return canvas.pixels()
