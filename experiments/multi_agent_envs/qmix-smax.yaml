@@ -1,0 +1,17 @@
+# Only smoke-tested: a few updates have been run, never the whole experiment.
+# Three marines against three. This is SMAX, so its scores are not comparable with SMAC's.
+
+qmix-smax:
+  env: smax
+  run: QMIX
+  stop: {timesteps_total: 1e6}
+  config:
+    env_config: {map: 3m}
+    num_envs_per_env_runner: 16
+    rollout_fragment_length: 2
+    sequence_length: 16
+    burn_in: 0
+    lr: 5e-4
+    gamma: 0.99
+    epsilon: [[0, 1], [5e4, 0.05]]
+    model: {fcnet_hiddens: [64], fcnet_activation: relu}
