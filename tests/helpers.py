@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import json
 import os
@@ -7,11 +8,12 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import yaml
 from gymnasium import spaces
 
-from procgen_kit.api import Callbacks, Simulator, Step
+from procgen_kit.api import Callbacks, InputError, Simulator, Step
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.experiment.loading import resolve_document
 from procgen_kit.sampling.episodes import sampler_class
@@ -30,6 +32,16 @@ SMALL_PPO = {
     "num_epochs": 1,
     "model": {"fcnet_hiddens": [8]},
 }
+
+
+@contextlib.contextmanager
+def skip_without_extras():
+    try:
+        yield
+    except InputError as error:
+        if "extra (No module named" not in str(error):
+            raise
+        pytest.skip(str(error).splitlines()[0])
 
 
 def write(file, text):

@@ -1,8 +1,7 @@
-import importlib.util
 import sys
 
 import pytest
-from helpers import write
+from helpers import skip_without_extras, write
 
 from procgen_kit.cli.app import main
 from procgen_kit.environments import inspection
@@ -166,13 +165,12 @@ def test_bad_input_is_explained(check, arguments, message):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_shipped_env_is_sound(name, monkeypatch):
-    if name == "bsuite" and not importlib.util.find_spec("bsuite"):
-        pytest.skip("needs bsuite")
     monkeypatch.setattr(inspection, "_MOST_STEPS", 10)  # The command itself plays for longer.
     monkeypatch.setattr(inspection, "_FEWEST_STEPS", 10)
     monkeypatch.setattr(inspection, "_SHORT_STEPS", 15)
     monkeypatch.setattr(inspection, "_SEEDS", (11, 22))
     plugin = find_env(name)
     checker = inspection.Inspection(lambda seeds: plugin.factory(plugin.options(), seeds))
-    checker.run()
+    with skip_without_extras():
+        checker.run()
     assert not [warning for warning in checker.warnings if "in place" in warning]

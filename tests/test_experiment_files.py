@@ -2,7 +2,7 @@ import itertools
 import json
 
 import pytest
-from helpers import ROOT, STARTER, experiment, kit, make_trial, write
+from helpers import ROOT, STARTER, experiment, kit, make_trial, skip_without_extras, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,9 +19,9 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None, database=No
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda f: f.name)
 def test_shipped_file_is_valid_and_resolves_to_itself(file):
-    if "bsuite" in file.name:
-        pytest.importorskip("bsuite")
-    for trial in prepare(load_trials(file), Machine(2, 0)):
+    with skip_without_extras():
+        trials = prepare(load_trials(file), Machine(2, 0))
+    for trial in trials:
         text = dump_yaml({trial.name: trial.to_dict()})
         (again,) = resolve_document(parse_yaml(text), [], [])
         assert again.to_dict() == trial.to_dict()

@@ -9,7 +9,7 @@ import typing
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, Loop, skip_without_extras
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 from envs.multi_agent.football import Football, FootballOptions
@@ -21,6 +21,7 @@ from envs.multi_agent.particle_world import ParticleOptions, ParticleWorld
 from envs.multi_agent.slime_volleyball import SlimeOptions, SlimeVolleyball
 from envs.multi_agent.smax import Smax, SmaxOptions
 from procgen_kit.api import InputError
+from procgen_kit.experiment.loading import load_trials
 
 FAMILIES = {
     "particle_world": (ParticleWorld, ParticleOptions, "mpe2"),
@@ -82,7 +83,7 @@ def play(env, seed, steps):
 
 def assert_within_spaces(env, steps=3):
     for seen, rewards, *_ in play(env, 0, steps):
-        assert all(seen[agent] in env.observation_space(agent) for agent in rewards)
+        assert all(seen[agent] in env.observation_space(agent) for agent in seen)
         assert all(type(reward) is float and math.isfinite(reward) for reward in rewards.values())
         assert not hasattr(env, "state_space") or env.state() in env.state_space
 
@@ -190,6 +191,25 @@ def test_a_missing_game_says_how_to_install_it(name, monkeypatch):
 def test_bad_options_are_named(name, config, message):
     with pytest.raises(InputError, match=message):
         make(name, **config)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("experiments/multi_agent_envs/*.yaml")), ids=lambda file: file.stem
+)
+def test_each_experiment_makes_an_update(file):
+    (trial,) = load_trials(file)
+    small = {"num_envs_per_env_runner": 1, "train_batch_size": 16}
+    if trial.experiment.run == "MAPPO":
+        small |= {"minibatch_size": 16, "num_epochs": 1}
+    else:
+        small |= {"num_steps_sampled_before_learning_starts": 32}
+    with skip_without_extras():
+        loop = Loop(trial.with_config(**small))
+    figures = loop.train()
+    while not (losses := [value for key, value in figures.items() if key.endswith("total_loss")]):
+        assert loop.timesteps < 200
+        figures = loop.train()
+    assert np.isfinite(losses).all()
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -374,7 +394,8 @@ def test_smax_units_shoot_only_in_range_and_leave_when_they_die():
     env, left_early, shots = make("smax"), 0, 0
     for seen, rewards, terminated, truncated, _ in play(env, 0, 100):
         units = env.state().reshape(6, -1)
-        assert seen.keys() == rewards.keys() == terminated.keys() == truncated.keys()
+        assert seen.keys() == terminated.keys() == truncated.keys()
+        assert rewards == dict.fromkeys(env.possible_agents, rewards["ally_0"])
         for agent, view in seen.items():
             health, *place = units[env.possible_agents.index(agent), :3]
             in_range = [
@@ -398,6 +419,13 @@ def test_winning_a_smax_battle_terminates_it():
     _, rewards, terminated, truncated, _ = env.step(dict.fromkeys(seen, 4))
     assert (list(rewards.values()), env.agents) == ([1, 1, 1], [])
     assert (set(terminated.values()), set(truncated.values())) == ({True}, {False})
+
+
+def test_smax_refuses_a_forked_process(monkeypatch):
+    make("smax")
+    monkeypatch.setattr("os.getpid", lambda: 0)
+    with pytest.raises(InputError, match="env_subprocesses"):
+        make("smax")
 
 
 def test_football_ends_with_a_goal_or_is_cut_off():

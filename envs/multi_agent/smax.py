@@ -4,6 +4,7 @@ It is not SMAC, and its scores are not comparable with SMAC's. It needs the `sma
 """
 
 import functools
+import os
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from pydantic import PositiveInt
 from envs.multi_agent.base import Adapter, Transition, masked_space, vector_space
 from envs.multi_agent.canvas import TEAM_COLOURS, Canvas
 from envs.multi_agent.libraries import import_game
-from procgen_kit.api import Options, register_env
+from procgen_kit.api import InputError, Options, register_env
 
 _STOP = 4
 """The action of a dead unit. Below it are four moves, and above it a shot at each enemy."""
@@ -54,7 +55,7 @@ class _Rules:
     """
 
     def __init__(self, map_name: str, see_enemy_actions: bool, walls_cause_death: bool) -> None:
-        self.jax = import_game("jax", "smax")
+        self.process, self.jax = os.getpid(), import_game("jax", "smax")
         self.jax.config.update("jax_platforms", "cpu")  # It would take most of the learner's GPU.
         self.jax.config.update("jax_cpu_enable_async_dispatch", False)
         # Its Brax envs would take over sys.stdout.
@@ -103,6 +104,8 @@ class Smax(Adapter):
         self.rules = _shared_rules(
             options.map, options.see_enemy_actions, options.walls_cause_death
         )
+        if self.rules.process != os.getpid():
+            raise InputError("config.env_subprocesses: smax would hang, as JAX does after a fork.")
         env, self.max_steps = self.rules.env, options.max_steps
         self.units, self.size = len(env.all_agents), env.obs_size
         self.state_size = self.units * len(env.own_features)
@@ -126,7 +129,8 @@ class Smax(Adapter):
         terminated = {it: won or not self.alive[i] for i, it in enumerate(allies) if it in acting}
         truncated = {agent: out_of_time and not ended for agent, ended in terminated.items()}
         self.agents = [] if out_of_time else [agent for agent in acting if not terminated[agent]]
-        rewards = dict.fromkeys(acting, self.reward)
+        # The dead are paid too, or the agents' mean would shrink below the team's reward.
+        rewards = dict.fromkeys(allies, self.reward)
         return seen, rewards, terminated, truncated, {agent: {} for agent in acting}
 
     def _unpack(self, battle: Any, packed: Any) -> dict[str, Any]:
