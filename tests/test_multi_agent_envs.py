@@ -347,6 +347,13 @@ def test_a_cook_sees_every_change_in_the_kitchen(layout):
     assert len(kitchens) > 20
 
 
+def test_skipping_idle_cooks_changes_nothing(monkeypatch):
+    quick = list(play(make("overcooked"), 0, 300))
+    monkeypatch.setitem(Overcooked.__init__.__globals__, "_skip_idle_cooks", lambda env: None)
+    np.testing.assert_equal(list(play(make("overcooked"), 0, 300)), quick)
+    assert any(step[1]["cook_0"] for step in quick)
+
+
 def test_go_bigger_pays_a_teams_gain_and_masks_what_a_small_ball_cannot_do():
     env = make("go_bigger", action_repeat=2)
     seen, _ = env.reset(seed=0)

@@ -1,5 +1,7 @@
 """Overcooked (Carroll et al., 2019), as CoGrid has it. It needs the `overcooked` extra."""
 
+import functools
+import inspect
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +34,28 @@ class OvercookedOptions(Options):
     """An episode is cut off after this many steps."""
 
 
+def _skip_idle_cooks(env: Any) -> None:
+    """CoGrid is written for JAX, and so works out every interaction and reward at every step."""
+    module, pay = import_game("cogrid.core.pipeline.interactions", "overcooked"), env._reward_config
+    interact, compute = inspect.unwrap(module._run_interactions), pay["compute_fn"]
+
+    @functools.wraps(interact)
+    def interact_if_asked(
+        state: Any, cook: int, row: int, column: int, asks: bool, scope: Any, *more: Any, **keys: Any
+    ) -> Any:
+        if not asks and scope.get("skips_idle_cooks"):  # Other CoGrid envs share the function.
+            return state
+        return interact(state, cook, row, column, asks, scope, *more, **keys)
+
+    def compute_if_loads_changed(before: Any, after: Any, *more: Any) -> Any:
+        if (before.agent_inv == after.agent_inv).all():
+            return np.zeros(len(_COOKS), np.float32)
+        return compute(before, after, *more)
+
+    module._run_interactions, pay["compute_fn"] = interact_if_asked, compute_if_loads_changed
+    env._scope_config["skips_idle_cooks"] = True
+
+
 @register_env("overcooked", OvercookedOptions)
 class Overcooked(Adapter):
     """Two cooks make and deliver onion soup in a small kitchen, and share all rewards."""
@@ -52,6 +76,7 @@ class Overcooked(Adapter):
         }
         # Given a render mode, it would draw at every step.
         self.env = library.CoGridEnv(config, agent_class=library.OvercookedAgent)
+        _skip_idle_cooks(self.env)
         self.env.reset(seed=0)
         codes, kitchen = self.env._type_ids, self.env._env_state.object_type_map.ravel()
         self.items = np.array([codes[item] for item in _ITEMS])
