@@ -369,6 +369,13 @@ def test_go_bigger_pays_a_teams_gain_and_masks_what_a_small_ball_cannot_do():
     assert seen["team_1_player_1"]["action_mask"].all()
 
 
+@pytest.mark.parametrize("match", choices("go_bigger", "match"))
+def test_each_go_bigger_match_has_the_players_that_its_name_says(match):
+    env = make("go_bigger", match=match, action_repeat=1)
+    assert len(env.possible_agents) == int(match[1]) * int(match[3])
+    assert_within_spaces(env, steps=1)
+
+
 def test_a_go_bigger_player_sees_a_rival_only_within_its_view():
     env = make("go_bigger", match="t2p1")
     env.reset(seed=0)

@@ -64,12 +64,12 @@ class GoBigger(Adapter):
         self.clone_module = import_game("gobigger.balls.clone_ball", "go-bigger")
         self.config = getattr(import_game("gobigger.configs", "go-bigger"), f"st_{options.match}")
         self.repeat = options.action_repeat
-        self.max_frames = options.max_frames or self.config.frame_limit
+        self.max_frames = options.max_frames or self.config["frame_limit"]
         self.metadata = self.metadata | {"render_fps": max(10, round(20 / self.repeat))}
         names = [
             f"team_{team}_player_{player}"
-            for team in range(self.config.team_num)
-            for player in range(self.config.player_num_per_team)
+            for team in range(self.config["team_num"])
+            for player in range(self.config["player_num_per_team"])
         ]
         size = _OWN_FEATURES + _BALL_FEATURES * sum(_SLOTS)
         super().__init__(

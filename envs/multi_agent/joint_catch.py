@@ -43,7 +43,7 @@ class JointCatchOptions(Options):
 
 @register_env("joint_catch", JointCatchOptions)
 class JointCatch(Adapter):
-    """Predators chase a faster, scripted prey. Only a joint catch pays, 1, and ends the episode."""
+    """Predators chase a scripted prey. Only a joint catch pays, 1, and ends the episode."""
 
     metadata = Adapter.metadata | {"render_fps": 10}
 

@@ -41,7 +41,14 @@ def _skip_idle_cooks(env: Any) -> None:
 
     @functools.wraps(interact)
     def interact_if_asked(
-        state: Any, cook: int, row: int, column: int, asks: bool, scope: Any, *more: Any, **keys: Any
+        state: Any,
+        cook: int,
+        row: int,
+        column: int,
+        asks: bool,
+        scope: Any,
+        *more: Any,
+        **keys: Any,
     ) -> Any:
         if not asks and scope.get("skips_idle_cooks"):  # Other CoGrid envs share the function.
             return state

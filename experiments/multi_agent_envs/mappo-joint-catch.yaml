@@ -1,12 +1,12 @@
 # Only smoke-tested: a few updates have been run, never the whole experiment.
-# Two of three predators must reach the prey at once. The return is the share of catches.
+# Two of three predators must reach a slowed prey at once. The return is the share of catches.
 
 mappo-joint-catch:
   env: joint_catch
   run: MAPPO
   stop: {timesteps_total: 1e6}
   config:
-    env_config: {predators: 3, catchers: 2}
+    env_config: {predators: 3, catchers: 2, prey_speed: 0.7}
     num_envs_per_env_runner: 16
     train_batch_size: 2048
     minibatch_size: 512

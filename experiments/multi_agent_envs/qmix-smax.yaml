@@ -13,5 +13,8 @@ qmix-smax:
     burn_in: 0
     lr: 5e-4
     gamma: 0.99
-    epsilon: [[0, 1], [5e4, 0.05]]
+    epsilon: [[0, 1], [3e4, 0.05]]
+    n_step: 5
+    target_network_update_freq: 4000  # With one step and 500, the values diverged.
+    grad_clip: 10
     model: {fcnet_hiddens: [64], fcnet_activation: relu}
