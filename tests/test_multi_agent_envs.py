@@ -19,7 +19,7 @@ from envs.multi_agent.multi_agent_mujoco import MujocoOptions, MultiAgentMujoco
 from envs.multi_agent.overcooked import Overcooked, OvercookedOptions
 from envs.multi_agent.particle_world import ParticleOptions, ParticleWorld
 from envs.multi_agent.slime_volleyball import SlimeOptions, SlimeVolleyball
-from envs.multi_agent.smax import Smax, SmaxOptions
+from envs.multi_agent.smax import Smax, SmaxOptions, _Rules
 from procgen_kit.api import InputError
 from procgen_kit.experiment.loading import load_trials
 
@@ -167,6 +167,7 @@ def test_a_missing_game_says_how_to_install_it(name, monkeypatch):
     adapter, options, package = FAMILIES[name]
     for module in [package, *(it for it in sys.modules if it.startswith(f"{package}."))]:
         monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(Smax.__init__.__globals__, "_shared_rules", _Rules)  # Not from the cache.
     with pytest.raises(InputError, match=f"-m pip install .*{package.replace('_', '-')}") as error:
         adapter(options())
     command = str(error.value).partition(" -m ")[2].splitlines()[0]
