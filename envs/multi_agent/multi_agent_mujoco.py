@@ -94,7 +94,7 @@ class MultiAgentMujoco(Adapter):
             os.environ.setdefault("MUJOCO_GL", "egl")  # The default would open a hidden window.
         try:
             return np.ascontiguousarray(self.robot.render())
-        except (ImportError, AttributeError, RuntimeError) as error:
+        except Exception as error:  # Each OpenGL backend has errors of its own.
             raise InputError(
                 f"MuJoCo found no OpenGL to draw with ({error}).\n"
                 "  Debian, Ubuntu: sudo apt-get install libegl1 libgl1-mesa-dri"
