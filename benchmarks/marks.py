@@ -5,8 +5,11 @@ side. The seconds are the trial's own, without Ray's start. Run it on an otherwi
 """
 
 import argparse
+import functools
+import json
 import os
 import queue
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,21 +17,48 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.processes import KIT, ROOT
+from procgen_kit.evaluation.rollout import Rollout
+from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.trial import resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.tracking.result_files import read_results
 
 PAGE = ROOT / "docs/benchmarks.md"
 BEGIN, END = "<!-- marks -->\n", "<!-- end of marks -->\n"
-SECONDS = 600
+SECONDS, RANDOM_EPISODES = 600, 200
+MARKS = {"episode_reward_mean": "", "evaluation/episode_reward_mean": " in evaluation"}
 
 
 def with_marks() -> dict[Path, dict[str, Any]]:
     files = sorted(ROOT.glob("experiments/*/*.yaml"))
     experiments = {file: next(iter(read_yaml(file, []).values())) for file in files}
-    return {
-        file: each for file, each in experiments.items() if "episode_reward_mean" in each["stop"]
-    }
+    return {file: each for file, each in experiments.items() if mark_of(each)}
+
+
+def mark_of(experiment: dict[str, Any]) -> str | None:
+    """As the table has it."""
+    for key, note in MARKS.items():
+        if key in experiment["stop"]:
+            return f"{experiment['stop'][key]}{note}"
+    return None
+
+
+def random_play(file: Path) -> str:
+    """The mean return of uniformly random actions in the file's env."""
+    (trial,) = load_trials(file)
+    config = {key: getattr(trial.config, key) for key in ("env_config", "horizon")}
+    return _random_play(json.dumps({"env": trial.experiment.env, "config": config}))
+
+
+@functools.cache
+def _random_play(experiment: str) -> str:
+    trial = resolve_trial("random", json.loads(experiment) | {"run": "RandomPolicy"})
+    outcomes = Rollout(trial, {}, RANDOM_EPISODES, 0, torch.device("cpu")).play()
+    return f"{statistics.fmean(outcome.total_reward for outcome in outcomes):.3g}"
 
 
 def train(file: Path, seeds: list[int], cores: "queue.Queue[int]") -> list[str]:
@@ -44,7 +74,7 @@ def train(file: Path, seeds: list[int], cores: "queue.Queue[int]") -> list[str]:
         for seed in seeds:
             found = Path(folder).glob(f"*/*_seed={seed}_*")
             last = ([row for run in found for row in read_results(run)] or [{}])[-1]
-            if last.get("stop_reason") == "episode_reward_mean":
+            if last.get("stop_reason") in MARKS:
                 cells.append(f"{last['timesteps_total']:,} in {last['time_total_s']:.0f} s")
             else:
                 cells.append(f"**missed**: {last.get('episode_reward_mean')}")
@@ -71,24 +101,23 @@ def main() -> None:
     with ThreadPoolExecutor(cores.qsize()) as pool:
         measured = list(pool.map(lambda file: train(file, arguments.seeds, cores), files))
 
-    rows = {}
-    for file, cells in zip(files, measured, strict=True):
-        each, link = marked[file], f"[{file.stem}](../{file.relative_to(ROOT)})"
-        facts = [link, each["run"], str(each["stop"]["episode_reward_mean"]), *cells]
-        rows[file] = f"| {' | '.join(facts)} |\n"
+    before, _, rest = PAGE.read_text().partition(BEGIN)
+    old, _, after = rest.partition(END)
+    results = dict(zip(files, measured, strict=True))
+    for file in marked.keys() - results.keys() if arguments.write else ():
+        for line in (x for x in old.splitlines() if x.startswith(f"| [{file.stem}]")):
+            results[file] = line.strip("| ").split(" | ")[-2:]
     seeds = "".join(f" Steps, seed {seed} |" for seed in arguments.seeds)
-    head = f"| Experiment | `run` | Mark |{seeds}\n{'|---' * (3 + len(arguments.seeds))}|\n"
-    print(head + "".join(rows.values()))
+    table = f"| Experiment | `run` | Random play | Mark |{seeds}\n"
+    table += f"{'|---' * (4 + len(arguments.seeds))}|\n"
+    use_workspace(ROOT)
+    for file in sorted(results):
+        each, link = marked[file], f"[{file.stem}](../{file.relative_to(ROOT)})"
+        facts = [link, each["run"], random_play(file), str(mark_of(each)), *results[file]]
+        table += f"| {' | '.join(facts)} |\n"
+    print(table)
     if arguments.write:
-        before, _, rest = PAGE.read_text().partition(BEGIN)
-        old, _, after = rest.partition(END)
-        for file in marked.keys() - rows.keys():
-            rows[file] = "".join(
-                x for x in old.splitlines(True) if x.startswith(f"| [{file.stem}]")
-            )
-        PAGE.write_text(
-            before + BEGIN + head + "".join(rows[file] for file in marked) + END + after
-        )
+        PAGE.write_text(before + BEGIN + table + END + after)
     sys.exit(any("missed" in cell for cells in measured for cell in cells))
 
 

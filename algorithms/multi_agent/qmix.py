@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from algorithms.memory.r2d2 import R2D2, RecurrentQConfig, n_step_returns, squash, unsquash
@@ -24,7 +24,8 @@ from procgen_kit.api import (
 
 
 class QMIXConfig(TeamOptions, RecurrentQConfig):  # type: ignore[misc]
-    n_step: PositiveInt = 1
+    grad_clip: PositiveFloat | None = 10
+    target_network_update_freq: NonNegativeInt = 4000
     replay_buffer_config: ReplayOptions = ReplayOptions()  # type: ignore[assignment]
     hiddens: list[PositiveInt] = []
     dueling: bool = False

@@ -8,6 +8,7 @@ wqmix-optimistic-matrix:
     num_envs_per_env_runner: 8
     rollout_fragment_length: 1
     sequence_length: 1
+    n_step: 1
     burn_in: 0
     memory_size: 8
     train_batch_size: 64

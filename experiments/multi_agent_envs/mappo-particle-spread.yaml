@@ -1,10 +1,9 @@
-# Only smoke-tested: a few updates have been run, never the whole experiment.
 # Three agents cover three landmarks without colliding.
 
 mappo-particle-spread:
   env: particle_world
   run: MAPPO
-  stop: {timesteps_total: 1e6}
+  stop: {episode_reward_mean: -20, timesteps_total: 1e6}
   config:
     env_config: {scenario: simple_spread}
     num_envs_per_env_runner: 16

@@ -1,8 +1,8 @@
-# Needs the slime-volleyball extra. Evaluation is against random play, in games of five rallies.
-self-play-slime-volleyball:
+# Needs slimevolleygym. Evaluation is against random play, in games of five lives.
+league-slime-volleyball:
   env: slime_volleyball
-  run: SelfPlay
-  stop: {evaluation/episode_reward_mean: 2.5, timesteps_total: 2e6}
+  run: League
+  stop: {evaluation/episode_reward_mean: 2, timesteps_total: 2e6}
   checkpoint_freq: 10
   config:
     env_config: {action_repeat: 4, serve_delay: 0}
@@ -19,7 +19,9 @@ self-play-slime-volleyball:
     grad_clip: 0.5
     self_play_share: 0.7
     snapshot_interval: 50000
-    max_snapshots: 8
+    max_snapshots: 12
+    league_exploiters: 0
+    exploiter_share: 0.15
     rating_share: 0.05
     evaluation_interval: 10
     evaluation_duration: 64
