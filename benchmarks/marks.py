@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import queue
+import shutil
 import statistics
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def _random_play(experiment: str) -> str:
     return f"{statistics.fmean(outcome.total_reward for outcome in outcomes):.3g}"
 
 
-def train(file: Path, seeds: list[int], cores: "queue.Queue[int]") -> list[str]:
+def train(file: Path, seeds: list[int], cores: "queue.Queue[int]", keep: Path | None) -> list[str]:
     """A cell of the table for each seed. They run one after the other."""
     core = cores.get()
     with tempfile.TemporaryDirectory() as folder:
@@ -70,6 +71,8 @@ def train(file: Path, seeds: list[int], cores: "queue.Queue[int]") -> list[str]:
         command += [f"--seed={seed}" for seed in seeds]
         process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         cores.put(core)
+        if keep:
+            shutil.copytree(folder, keep, dirs_exist_ok=True)
         cells = []
         for seed in seeds:
             found = Path(folder).glob(f"*/*_seed={seed}_*")
@@ -88,6 +91,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only these files, without .yaml")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--write", action="store_true", help=f"put the rows in {PAGE.name}")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="copy the runs there")
     arguments, marked = parser.parse_args(), with_marks()
     if unknown := set(arguments.names) - {file.stem for file in marked}:
         parser.error(f"no experiment with a mark is called {', '.join(sorted(unknown))}")
@@ -99,7 +103,9 @@ def main() -> None:
     for core in os.sched_getaffinity(0):
         cores.put(core)
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        measured = list(pool.map(lambda file: train(file, arguments.seeds, cores), files))
+        measured = list(
+            pool.map(lambda file: train(file, arguments.seeds, cores, arguments.keep), files)
+        )
 
     before, _, rest = PAGE.read_text().partition(BEGIN)
     old, _, after = rest.partition(END)
