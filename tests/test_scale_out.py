@@ -101,3 +101,25 @@ def test_kuberay_job_has_workers_that_scale_and_a_run_that_resumes():
     assert (workers["minReplicas"], workers["maxReplicas"]) == (4, 8)
     (head,) = cluster["headGroupSpec"]["template"]["spec"]["containers"]
     assert (head["image"], head["resources"]["limits"]["nvidia.com/gpu"]) == ("mine:1", 1)
+
+
+@pytest.mark.slow
+def test_replay_whole_episodes_and_agents_work_across_processes(tmp_path):
+    small = {"model": {"fcnet_hiddens": [8]}, "num_envs_per_env_runner": 4}
+    replay = small | {"num_steps_sampled_before_learning_starts": 100, "hiddens": []}
+    stop, episodic = {"timesteps_total": 1200}, {"batch_mode": "complete_episodes"}
+    runs = {
+        "apex": experiment(run="APEX", stop=stop, num_env_runners=2, **replay),
+        "qmix": experiment("errands", "QMIX", stop, num_learners=2, sequence_length=4, **replay),
+        "mappo": experiment("errands", "MAPPO", stop, num_env_runners=2, **SMALL_PPO | episodic),
+    }
+    file, out = write_experiments(tmp_path, **runs), tmp_path / "out"
+    kit("train", "-f", file, "--local-dir", out, "--ray-num-cpus", 3)
+    for name in runs:
+        rows = results(out / name)
+        assert rows[-1]["timesteps_total"] == 1200
+        assert rows[0]["learners"]["default_policy"]["grad_norm"] > 0
+    kit("report", out, "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "QMIX" in page
+    assert page.count("<video") >= 1
