@@ -2,7 +2,7 @@
 augmented-coinrun:
   env: stacked_procgen_env
   run: PPO
-  stop: {episode_reward_mean: 5.5, timesteps_total: 4e5}
+  stop: {evaluation/episode_reward_mean: 5.5, timesteps_total: 4e5}
   config:
     env_config: {env_name: coinrun, num_levels: 8, reduced_actions: true, num_frames: 2, frame_difference: true}
     model: {conv_filters: [[16, 8, 4], [16, 4, 2]], head_fcnet_hiddens: [64]}
@@ -21,3 +21,6 @@ augmented-coinrun:
     kl_coeff: 0
     augmentations: [cutout]
     weight_decay: 0.01
+    evaluation_interval: 20
+    evaluation_duration: 48
+    evaluation_config: {env_config: {num_levels: 8}}
