@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks import inputs
 from benchmarks.processes import KIT, ROOT
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.tracking.result_files import read_results
@@ -64,6 +65,8 @@ def main() -> None:
     if arguments.write and arguments.seeds != [0, 1]:
         parser.error("the page's table is for seeds 0 and 1")
     files = [file for file in marked if file.stem in arguments.names or not arguments.names]
+    for file in files:
+        inputs.make_for(marked[file]["config"])
 
     cores: queue.Queue[int] = queue.Queue()
     for core in os.sched_getaffinity(0):

@@ -2,6 +2,8 @@
 
 from procgen_kit.compat.old_gym import OldGymGame
 from procgen_kit.compat.preprocessors import Preprocessor
+from procgen_kit.datasets.config import InputOptions
+from procgen_kit.datasets.demonstrations import Demonstrations
 from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import AgentSpace, FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
@@ -24,7 +26,7 @@ from procgen_kit.learning.policy import Policy, Task, frames_to_float, over_time
 from procgen_kit.learning.returns import explained_variance, generalized_advantages
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.learning.targets import Target
-from procgen_kit.options import Options
+from procgen_kit.options import FilePath, Options
 from procgen_kit.plugins.decorators import (
     register_algorithm,
     register_env,
@@ -50,13 +52,16 @@ __all__ = [
     "Categorical",
     "Curiosity",
     "CuriosityOptions",
+    "Demonstrations",
     "EnvPoolEnvs",
     "Episode",
     "ExploringPolicy",
+    "FilePath",
     "Fraction",
     "FrameStackSpace",
     "Gaussian",
     "InputError",
+    "InputOptions",
     "LearningAlgorithm",
     "LearningConfig",
     "LstmMemory",

@@ -1,14 +1,29 @@
 """Typed options, and validation messages that name the key, the cause and the fix."""
 
 import contextlib
+import os
 import typing
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from procgen_kit.errors import InputError, suggest
+
+FilePath = Annotated[
+    str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
+]
+"""Made absolute, so that it means the same in every process and in a checkpoint."""
 
 
 class Options(BaseModel):
@@ -23,6 +38,9 @@ class Options(BaseModel):
         defer_build=True,
     )
 
+    unavailable: ClassVar[dict[str, str]] = {}
+    """Inherited keys that must stay at their defaults, each with the reason. Bases' count too."""
+
     @classmethod
     def parse(cls, values: Any, key: str) -> Self:
         """Validate `values`. An InputError names each fault below the dotted `key`."""
@@ -36,6 +54,18 @@ class Options(BaseModel):
             if bool not in types and types & {int, float}:
                 raise ValueError("should be a number")
         return value
+
+    @model_validator(mode="after")
+    def _refuse_unavailable(self) -> Self:
+        for key, reason in unavailable_keys(type(self)).items():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is not available, since {reason}. Remove it")
+        return self
+
+
+def unavailable_keys(options: type[Options]) -> dict[str, str]:
+    each = (vars(base).get("unavailable", {}) for base in reversed(options.__mro__))
+    return {key: why for keys in each for key, why in keys.items() if key in options.model_fields}
 
 
 class AnyOptions(Options):

@@ -147,6 +147,23 @@ def rollout(
 
 
 @app.command()
+def collect(
+    path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
+    episodes: Annotated[int, typer.Option(min=1, help="How many to record.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the data set.")],
+    noise: flags.Noise = None,
+    seed: flags.RolloutSeed = None,
+    config: flags.RolloutConfig = "{}",
+) -> None:
+    """Record a trained policy's play as a Minari data set."""
+    from procgen_kit.cli.collect import collect
+    from procgen_kit.cli.rollout import choose_checkpoint
+
+    checkpoint = choose_checkpoint(path, None, None)
+    raise typer.Exit(collect(checkpoint, episodes, out.expanduser(), noise or [0], seed, config))
+
+
+@app.command()
 def grade(
     file: flags.OptionalFile = None,
     tag: flags.Tag = None,

@@ -56,6 +56,14 @@ Episodes = Annotated[int | None, typer.Option(min=0, help="How many to play.  [d
 Steps = Annotated[int, typer.Option(min=0, help="Instead: whole episodes up to this many steps.")]
 RolloutSeed = Annotated[int | None, typer.Option(min=0, help="Decides levels and actions.")]
 RolloutConfig = Annotated[str, _text("JSON", "Changes to explore, env_config or horizon.")]
+Noise = Annotated[
+    list[float] | None,
+    typer.Option(
+        min=0,
+        help="The chance of a random choice, or the deviation of a continuous action that spans"
+        " -1 to 1. Repeat it, and episodes take the levels in turn.",
+    ),
+]
 JsonFile = Annotated[Path | None, _text("FILE", "Write the results here.", "--json")]
 VideoDir = Annotated[Path | None, _text("DIR", "Write an MP4 of each episode here.")]
 Monitor = Annotated[bool, typer.Option("--monitor", help="The same as --video-dir videos.")]

@@ -16,6 +16,7 @@ from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file, make_writable
 from procgen_kit.compat.old_rollouts import TransitionRecorder, todays_path
+from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.experiment.loading import load_trials
@@ -138,6 +139,9 @@ def rollout(
         for name in names:
             mean = statistics.fmean((each.agent_returns or {})[name] for each in outcomes)
             output.console.print(f"  {name}: {mean:.2f}")
+    if score := normalized_score(game.trial, summary["mean_return"]):
+        summary |= score
+        output.console.print(f"Normalised score, from 0 to 100: {summary['normalized_score']:.1f}")
     if video_dir:
         output.console.print(f"Videos: {video_dir}")
     if json_file:

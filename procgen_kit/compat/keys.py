@@ -137,7 +137,7 @@ CONFIG: dict[str, Rule] = {
     "synchronize_filters": Inert("all runners share one observation filter"),
     "preprocessor_pref": Inert("Atari games come preprocessed, and other envs need none"),
     **_each(
-        Inert("it concerns offline data, and none is read"),
+        Inert("it concerns RLlib's own format for offline data"),
         """input_evaluation output_compress_columns output_max_file_size postprocess_inputs
         shuffle_buffer_size""",
     ),
@@ -157,7 +157,9 @@ CONFIG: dict[str, Rule] = {
     ),
     "grad_clip_by": Only(("global_norm",), _STOCK),
     "shuffle_batch_per_epoch": Only((True,), _STOCK),
-    "input": Only(("sampler",), _STOCK),
+    "input": Only(
+        ("sampler",), "This algorithm reads no data. See docs/data.md for those that do."
+    ),
     **_each(
         Only(OFF, "Film a checkpoint with `rollout --video-dir`."), "monitor record_env render_env"
     ),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.lookup import find_env
 from procgen_kit.evaluation.rollout import Rollout
@@ -44,6 +45,7 @@ def evaluate(trial: Trial, weights: dict[str, Tensor], result: dict[str, Any]) -
         set_random_state(state)  # Training goes on exactly as it would have without evaluation.
 
     section = window.results()
+    section |= normalized_score(trial, section["episode_reward_mean"])
     if held_out and None not in (result["episode_reward_mean"], section["episode_reward_mean"]):
         section["train_test_gap"] = result["episode_reward_mean"] - section["episode_reward_mean"]
     return {"evaluation": section}

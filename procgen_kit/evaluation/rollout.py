@@ -80,15 +80,7 @@ class Rollout:
         callbacks: Callbacks | None = None,
     ) -> "Rollout":
         """In the env that it was trained in, or in `env`, with `changes` to the config."""
-        experiment = checkpoint.description.experiment
-        with located(checkpoint.folder):
-            trained = resolve_trial(
-                checkpoint.description.name, experiment | {"env": env or experiment["env"]}
-            )
-        changes = translate_rollout_config(changes, trained.experiment.env)
-        check_rollout_keys(changes, "--config")
-        with located("--config"):
-            trial = trained.for_rollout(changes)
+        trial = rollout_trial(checkpoint, changes, env)
         weights = checkpoint.weights()
         with located(checkpoint.folder):
             return cls(trial, weights, episodes, seed, best_device(), callbacks)
@@ -129,6 +121,18 @@ def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool
     trained = checkpoint.description.result.get("timesteps_total", 0)
     notify(f"The opponent is {checkpoint.folder} ({trained:,} steps).")
     return policy, other.config.explore
+def rollout_trial(
+    checkpoint: Checkpoint, changes: Mapping[str, Any], env: str | None = None
+) -> Trial:
+    experiment = checkpoint.description.experiment
+    with located(checkpoint.folder):
+        trained = resolve_trial(
+            checkpoint.description.name, experiment | {"env": env or experiment["env"]}
+        )
+    changes = translate_rollout_config(changes, trained.experiment.env)
+    check_rollout_keys(changes, "--config")
+    with located("--config"):
+        return trained.for_rollout(changes)
 
 
 def best_device() -> torch.device:

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from pydantic import PositiveInt
 from torch import nn
 
+from procgen_kit.checkpoints.pretrained import load_encoder
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig
@@ -75,7 +76,9 @@ def make_model(
     normalizer = ObservationNormalizer(observed) if is_filtered else None
     if not extra_inputs:
         model = _build(config, observed, action_space)
-        return nn.Sequential(normalizer, model) if normalizer else model
+        model = nn.Sequential(normalizer, model) if normalizer else model
+        load_encoder(model, config)
+        return model
     if isinstance(observed, Box) and len(observed.shape) == 1:
         wider = Box(-np.inf, np.inf, (observed.shape[0] + extra_inputs,))
         return Joined(normalizer or nn.Identity(), _build(config, wider, action_space))

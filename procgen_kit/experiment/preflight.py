@@ -6,6 +6,7 @@ from contextlib import closing
 
 import torch
 
+from procgen_kit.datasets.scores import with_reference_returns
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
 from procgen_kit.experiment.machine import Machine, fit
@@ -19,6 +20,7 @@ _BYTES_BESIDE_AN_OBSERVATION = 64
 _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
 _SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "cuda_graphs"}
+_SHAPING_KEYS |= {"input", "held_out", "encoder_from", "policy_from"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
@@ -35,7 +37,7 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
                 with collecting_notices() as notices:
                     tried[kind] = _try_out(trial), notices
             sizes, notices = tried[kind]
-            prepared.append(fit(trial.with_config(*notices), machine))
+            prepared.append(fit(with_reference_returns(trial).with_config(*notices), machine))
             _check_memory(prepared[-1], *sizes, machine)
     return prepared
 

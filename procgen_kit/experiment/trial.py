@@ -9,6 +9,7 @@ from gymnasium import Space
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
+from procgen_kit.checkpoints.pretrained import load_policy
 from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.lookup import find_env
@@ -126,9 +127,14 @@ class Trial:
         changed = resolve_trial(self.name, written | {"config": written["config"] | dict(values)})
         return replace(self, config=changed.config)
 
+    def for_given_weights(self) -> "Trial":
+        """For a policy whose weights are about to be replaced, and so needs none to start from."""
+        keys = [key for key in ("encoder_from", "policy_from") if getattr(self.config, key, None)]
+        return self.with_config(**dict.fromkeys(keys))
+
     def for_rollout(self, changes: Mapping[str, Any]) -> "Trial":
         """With `evaluation_config`, and then `changes`, applied."""
-        config = self.to_dict()["config"]
+        config = self.for_given_weights().to_dict()["config"]
         config["explore"] &= self.config.explores_in_rollout
         config = merged(config, self.config.evaluation_config)
         config = merged(config, changes) | {"evaluation_config": {}}
@@ -190,6 +196,8 @@ class Trial:
         task = self.task(observation_space, action_space)
         policy: Policy = self.algorithm.make_policy(self.config, task)
         vars(policy)["_task"] = task
+        if isinstance(self.config, LearningConfig):
+            load_policy(policy, self.config)
         return policy.eval()
 
 

@@ -14,7 +14,7 @@ from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
 from procgen_kit.learning.devices import speed_up
-from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler
+from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler, clipped
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.learning.schedules import Plateau, value_at
@@ -154,6 +154,10 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
             config.curiosity, config, self.task, device
         )
 
+    def rewards_for(self, batch: Batch) -> torch.Tensor:
+        """The rewards to learn from, before clipping and scaling. A reward model answers here."""
+        return batch.rewards
+
     def _note_return(self, mean_return: float, timesteps: int) -> None:
         if options := self.config.lr_on_plateau:
             limits = options.patience, options.factor, options.min_factor
@@ -171,7 +175,7 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
         shaped = batch if rewards is batch.rewards else replace(batch, rewards=rewards)
         figures |= super()._update(shaped, timesteps)
         # Only now, so that a batch is learnt under the statistics with which it was played.
-        for layer in self._filters:
+        for layer in () if config.is_offline else self._filters:
             layer.update(flatten_time(take(batch.observations, slice(-1))))
         return figures
 
@@ -181,9 +185,7 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
         return [layer for layer in layers if isinstance(layer, ObservationNormalizer)]
 
     def _shape_rewards(self, batch: Batch) -> torch.Tensor:
-        rewards, clip = batch.rewards, self.config.clip_rewards
-        if clip:
-            rewards = rewards.sign() if clip is True else rewards.clamp(-clip, clip)
+        rewards = clipped(self.rewards_for(batch), self.config.clip_rewards)
         if self.config.normalize_rewards:
             rewards = self._reward_scaler(rewards, batch.ended, batch.source)
         return rewards

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from procgen_kit.learning.schedules import Schedule
-from procgen_kit.options import Options
+from procgen_kit.options import FilePath, Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -117,8 +117,15 @@ class SamplingConfig(Options):
 class LearningConfig(SamplingConfig):
     """What any algorithm that trains a network takes."""
 
+    is_offline: ClassVar[bool] = False
+    """Whether play only measures the policy. Observation filters then learn nothing from it."""
+
     model: dict[str, Any] = {}
     """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
+    encoder_from: FilePath | None = None
+    """A checkpoint of any algorithm, or a folder above some, whose model this one starts from."""
+    policy_from: FilePath | None = None
+    """The same for the whole policy with its heads, as from `BC` to `PPO`."""
     num_learners: NonNegativeInt = 0
     """Processes that share each gradient step. With 0 the trial's own process learns."""
     num_cpus_per_learner: NonNegativeFloat = 1
@@ -164,4 +171,10 @@ class LearningConfig(SamplingConfig):
             raise ValueError("cuda_graphs and overlap_inference need batch_mode: truncate_episodes")
         if self.overlap_inference and self.num_envs_per_env_runner < 2:
             raise ValueError("overlap_inference needs at least 2 envs in each runner")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> "LearningConfig":
+        if self.encoder_from and self.policy_from:
+            raise ValueError("policy_from includes the encoder. Remove encoder_from")
         return self

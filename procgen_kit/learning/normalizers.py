@@ -14,6 +14,13 @@ _LIMIT = 10.0
 """Standardised observations and scaled rewards are clipped to this size."""
 
 
+def clipped(rewards: Tensor, clip: bool | float | None) -> Tensor:
+    """As `clip_rewards` asks."""
+    if not clip:
+        return rewards
+    return rewards.sign() if clip is True else rewards.clamp(-clip, clip)
+
+
 class RunningMoments(nn.Module):
     """The mean and variance of all samples so far, merged batch by batch."""
 

@@ -24,12 +24,16 @@ class Replay:
         It is drawn only while the `history` steps before it are still stored.
         """
         self._options, self._stride, self._history = options, stride or 2**31 - 1, history
-        capacity = options.capacity
-        self._storage = Storage(capacity, frames)
+        self._frames = frames
+        self._empty(options.capacity)
+        self._generator = np.random.default_rng(int(torch.randint(2**62, ())))
+
+    def _empty(self, capacity: int) -> None:
+        options = self._options
+        self._storage = Storage(capacity, self._frames)
         is_uniform = options.type == "uniform"
         self._chooser = Uniform(capacity) if is_uniform else Prioritized(capacity, options.alpha)
         self._uses = np.zeros(capacity if options.max_reuse else 0, np.int32)
-        self._generator = np.random.default_rng(int(torch.randint(2**62, ())))
         self.added = 0
 
     def __len__(self) -> int:

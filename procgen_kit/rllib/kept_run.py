@@ -11,6 +11,7 @@ from torch import Tensor
 from procgen_kit import cpu, interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot
 from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import report
 from procgen_kit.evaluation.periodic import evaluate
 from procgen_kit.experiment.stop import reached
@@ -94,6 +95,7 @@ class KeptRun(Algorithm):
     def _iterate(self) -> dict[str, Any]:
         interruption.allow_seconds(self.keeper.seconds_left)
         result = {key: value for key, value in super().train().items() if key not in _TUNE_KEYS}
+        result |= normalized_score(self.trial, result.get("episode_reward_mean"))
         interval = self.trial.config.evaluation_interval
         if interval and result["training_iteration"] % interval == 0:
             result |= evaluate(self.trial, self.policy_weights(), result)

@@ -66,7 +66,7 @@ class DenseEnvRunner(EnvRunner):
 
     def _make_sampler(self, timesteps: int) -> Sampler:
         """Seeds depend on `timesteps`, so that a resumed or replaced runner sees new levels."""
-        trial = self._job.trial()
+        trial = self._job.trial().for_given_weights()
         seed, count = trial.config.seed or 0, trial.config.num_envs_per_env_runner
         if self.worker_index:
             seed_process(derive_seed(seed, "runner", self.worker_index, timesteps))

@@ -1,4 +1,4 @@
-"""From a policy's actions to an env's."""
+"""From a policy's actions to an env's, and back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +23,7 @@ def _converter(space: Any, config: SamplingConfig) -> Callable[[Any], Any]:
             space.dtype
         )
 
-    stretched = space.bounded_below & space.bounded_above & config.normalize_actions
-    low, high = np.where(stretched, space.low, -1.0), np.where(stretched, space.high, 1.0)
-    middle, reach = (high + low) / 2, (high - low) / 2
-
+    middle, reach = _stretch(space, config)
     is_float = np.issubdtype(space.dtype, np.floating)
 
     def convert(actions: Any) -> Any:
@@ -36,3 +33,25 @@ def _converter(space: Any, config: SamplingConfig) -> Callable[[Any], Any]:
         return (actions if is_float else actions.round()).astype(space.dtype)
 
     return convert
+
+
+def action_reader(space: Space[Any], config: SamplingConfig) -> Callable[[Tree], Tree]:
+    """The inverse of `action_converter`, for recorded actions."""
+
+    def read(leaf: Any, actions: Any) -> Any:
+        actions = actions.reshape(len(actions), *leaf.shape)
+        if isinstance(leaf, spaces.Box):
+            middle, reach = _stretch(leaf, config)
+            actions = ((actions - middle) / np.where(reach, reach, 1)).astype(np.float32)
+        else:
+            actions = actions.astype(np.int64) - getattr(leaf, "start", 0)
+        return actions if isinstance(leaf, spaces.Discrete) else actions.reshape(len(actions), -1)
+
+    return lambda actions: tree_map(read, space_tree(space), actions)
+
+
+def _stretch(space: spaces.Box, config: SamplingConfig) -> tuple[Any, Any]:
+    """The env's action is the first, plus the second times the policy's."""
+    stretched = space.bounded_below & space.bounded_above & config.normalize_actions
+    low, high = np.where(stretched, space.low, -1.0), np.where(stretched, space.high, 1.0)
+    return (high + low) / 2, (high - low) / 2

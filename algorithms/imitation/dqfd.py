@@ -1,0 +1,109 @@
+"""Deep Q-learning from demonstrations (Hester et al., 2018)."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from algorithms.imitation.mixed_replay import MixedReplay
+from algorithms.q_learning.dqn import DQN, DQNConfig, QPolicy
+from algorithms.q_learning.networks import of_actions
+from procgen_kit.api import (
+    Batch,
+    Demonstrations,
+    Fraction,
+    InputOptions,
+    PrioritizedOptions,
+    Replay,
+    Schedule,
+    Slots,
+    Tree,
+    register_algorithm,
+    to_tensors,
+)
+
+NOT_ON_DEMONSTRATIONS = dict.fromkeys(
+    ("normalize_rewards", "normalize_rewards_gamma", "curiosity", "hindsight"),
+    "it would not reach the demonstrations",
+)
+
+
+class DQfDConfig(InputOptions, DQNConfig):
+    unavailable: ClassVar[dict[str, str]] = NOT_ON_DEMONSTRATIONS | dict.fromkeys(
+        ("num_atoms", "v_min", "v_max"), "the margin is between plain values"
+    )
+
+    n_step: PositiveInt = 10
+    epsilon: Schedule = 0.01
+    replay_buffer_config: PrioritizedOptions = PrioritizedOptions()
+    demo_ratio: Fraction = 0.25
+    """The chance that a sample is a demonstration."""
+    pretraining_updates: NonNegativeInt = 1000
+    """Gradient steps on demonstrations alone, after the first round."""
+    margin: NonNegativeFloat = 0.8
+    """How far a demonstrated action's value should lie above every other's."""
+    margin_coeff: NonNegativeFloat = 1
+    """The weight of that loss."""
+    n_step_coeff: NonNegativeFloat = 1
+    """The weight of the n-step loss, beside the one-step loss."""
+
+
+@register_algorithm("DQfD")
+class DQfD(DQN[DQfDConfig]):
+    """DQN that starts on demonstrations, keeps them, and values their actions above the rest."""
+
+    config_class: ClassVar[Any] = DQfDConfig
+    replay: MixedReplay
+
+    def make_replay(self, frames: int) -> Replay:
+        config, options = self.config, self.config.replay_buffer_config
+        demonstrations = Demonstrations(config, self.task, options)
+        return MixedReplay(demonstrations, config.demo_ratio, options, frames)
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        if self.updates < self.config.pretraining_updates:
+            self.pretrain(batch.size)
+        return super().learn(batch)
+
+    def pretrain(self, round_size: int) -> None:
+        config, replay = self.config, self.replay
+        if not self.updates:
+            replay.demonstrations.fit_filters(nn.ModuleList([self.policy, self.target]))
+        # The target network follows after as many updates as it will during play.
+        intensity = config.training_intensity
+        steps_each = config.train_batch_size / intensity if intensity else round_size
+        interval = max(1, round(config.target_network_update_freq / steps_each))
+        while self.updates < config.pretraining_updates:
+            slots = replay.draw_demonstrations(config.train_batch_size)
+            data = self.read(slots) | {"weights": replay.weights(slots, 0)}
+            if (errors := self.update(to_tensors(data, self.device))) is not None:
+                replay.set_priorities(slots, errors.cpu().numpy())
+            self.updates += 1
+            if self.updates % interval == 0:
+                self.follow_targets()
+
+    def read(self, slots: Slots) -> dict[str, Tree]:
+        data, near = super().read(slots), self.replay.transitions(slots, 1, self.config.gamma)
+        data["actions"] = data["actions"].reshape(len(slots), -1)
+        return data | {"near": {k: near[k] for k in ("rewards", "discounts", "next_observations")}}
+
+    def targets(self, data: Tree) -> Tensor:
+        """`[batch, 2]`: after one step, and after `n_step`."""
+        return torch.cat([super().targets(data["near"]), super().targets(data)], 1)
+
+    def loss(self, policy: QPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        config, outputs = self.config, policy.outputs(data["observations"])
+        taken = of_actions(outputs, data["actions"])
+        q, targets = torch.broadcast_tensors(taken, data["targets"][:, None])
+        near, far = nn.functional.huber_loss(q, targets, reduction="none").mean(1).unbind(-1)
+
+        is_other = 1 - nn.functional.one_hot(data["actions"], outputs.shape[-2])
+        rival = (policy.q_values(outputs) + config.margin * is_other).amax(-1)
+        shortfall = (rival - taken[..., 0]).mean(1) * data["is_demonstration"]
+        losses = near + config.n_step_coeff * far + config.margin_coeff * shortfall
+        return (data["weights"] * losses).mean(), {
+            "q_mean": taken.mean(),
+            "margin_loss": shortfall.mean(),
+            "errors": (q - targets)[..., 0].abs().mean(1),
+        }

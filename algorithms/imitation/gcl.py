@@ -1,0 +1,103 @@
+"""Guided cost learning (Finn et al., 2016)."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from algorithms.imitation.reward_model import (
+    LearntReward,
+    RewardModel,
+    RewardModelOptions,
+    RewardNetwork,
+    pairs_in,
+    steps_of,
+)
+from algorithms.policy_gradient.ppo import PPO, PPOConfig
+from procgen_kit.api import (
+    ActorCritic,
+    Batch,
+    Task,
+    Tree,
+    over_time,
+    register_algorithm,
+    take,
+    tree_map,
+)
+
+
+class GCLConfig(RewardModelOptions, PPOConfig):
+    takes_lstm: ClassVar[bool] = False
+
+    reward_updates: PositiveInt = 8
+    """The cost's gradient steps on each batch."""
+    segment_length: PositiveInt = 4
+    """The steps of a trajectory that share one importance weight."""
+    cost_penalty: NonNegativeFloat = 0.01
+    """The weight of the squared cost, which keeps it near 0 where nothing else does."""
+    reward_entropy_coeff: NonNegativeFloat = 1
+    """The reward is minus the cost, less this times the action's log-probability."""
+
+
+class GuidedCost(RewardModel):
+    """Maximum-entropy inverse control, with the policy's own play to estimate the normaliser.
+
+    The network gives a step's cost, and a segment is as likely as the exponential of minus its sum.
+    """
+
+    def __init__(self, config: Any, task: Task, device: torch.device, policy: ActorCritic) -> None:
+        super().__init__(config, task, device)
+        self.log_probs = lambda data: policy.distribution.log_prob(
+            policy.action_parameters(policy.features(data["observations"])), data["actions"]
+        )
+
+    def rewards(self, batch: Batch) -> Tensor:
+        config = self.config
+        for _ in range(config.reward_updates):
+            shown = self.shown(config.reward_batch_size, config.segment_length)
+            shown = pairs_in(shown) | {"has_step": shown["has_step"]}
+            self.step(self.loss, self.weighed(shown, self.played(batch)))
+        surprise: Tensor = -config.reward_entropy_coeff * batch.extras["log_probs"]
+        return surprise - self.network.over(batch)
+
+    def played(self, batch: Batch) -> dict[str, Tree]:
+        """Random segments, each within its episode."""
+        (time, envs), count = batch.rewards.shape, self.config.reward_batch_size
+        times = torch.randint(time, (count, 1)) + torch.arange(self.config.segment_length)
+        times, seats = times.to(self.device), torch.randint(envs, (count, 1)).to(self.device)
+        places = times.clamp(max=time - 1), seats
+        ends = batch.ended[places].long()
+        has_step = (times < time) & (ends.cumsum(1) == ends)
+        return dict(take(steps_of(batch), places)) | {"has_step": has_step}
+
+    @torch.no_grad()
+    def weighed(self, shown: Tree, played: Tree) -> dict[str, Tree]:
+        """Both kinds of segment in one set, with what each one's cost counts for in the loss.
+
+        The loss is the demonstrations' mean cost plus the log of the normaliser. The gradient of
+        that log is minus the costs' gradients, weighted by exp(-cost) over the policy's chance of
+        the segment. As in the paper the demonstrations are among those samples, which bounds it.
+        """
+        both = tree_map(lambda *parts: torch.cat(parts), shown, played)
+        log_chances = (over_time(self.log_probs, pairs_in(both)) * both["has_step"]).sum(1)
+        weights = (-self.network.along(both).sum(1) - log_chances).softmax(0)
+        self.figures["effective_samples"] = float(1 / weights.square().sum())
+        shares = -len(weights) * weights
+        shares[: len(weights) // 2] += 2
+        return dict(both) | {"shares": shares}
+
+    def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        costs = network.along(data)
+        penalty = self.config.cost_penalty * costs.square().sum(1)
+        return (data["shares"] * costs.sum(1) + penalty).mean(), {}
+
+
+@register_algorithm("GCL")
+class GCL(LearntReward, PPO):
+    """PPO on a cost under which the demonstrations are the likeliest trajectories."""
+
+    config_class: ClassVar[Any] = GCLConfig
+
+    def make_reward_model(self) -> RewardModel:
+        return GuidedCost(self.config, self.task, self.device, self.policy)

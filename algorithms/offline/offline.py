@@ -1,0 +1,92 @@
+"""What the algorithms that learn from stored data alone share."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import nn
+
+from procgen_kit.api import (
+    Batch,
+    Demonstrations,
+    InputOptions,
+    OffPolicyAlgorithm,
+    Options,
+    Replay,
+    to_tensors,
+)
+
+_MEASURES = "play only measures this algorithm"
+
+
+class OfflineOptions(Options):
+    """Goes first among a config's bases."""
+
+    is_offline: ClassVar[bool] = True
+    unavailable: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("normalize_rewards", "normalize_rewards_gamma", "curiosity"), _MEASURES
+    )
+
+    updates_per_round: PositiveInt = 500
+    """Gradient steps after each round of play, which only measures the policy."""
+    train_batch_size: PositiveInt = 256
+    """Samples in each minibatch."""
+    rollout_fragment_length: PositiveInt | Literal["auto"] = 200
+    """Steps that each env plays in a round."""
+    min_sample_timesteps_per_iteration: NonNegativeInt = 0
+
+    @property
+    def whole_batch_size(self) -> int:
+        return self.train_batch_size
+
+    def round_length(self, envs: int) -> int:
+        return 200 if self.rollout_fragment_length == "auto" else self.rollout_fragment_length
+
+
+class OfflineReplayOptions(OfflineOptions, InputOptions):
+    """For an off-policy algorithm whose replay is the data."""
+
+    unavailable: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(
+            (
+                *("training_intensity", "num_steps_sampled_before_learning_starts"),
+                *("random_timesteps", "target_network_update_freq", "lr_on_plateau"),
+            ),
+            _MEASURES,
+        ),
+        **dict.fromkeys(("replay_buffer_config", "hindsight"), "the data is the only replay"),
+    }
+
+    explore: bool = False
+    random_timesteps: NonNegativeInt = 0
+
+    def _replay_fits(self) -> Any:
+        """Replaces the check of a buffer that there is no need for."""
+        return self
+
+
+class OfflineReplay(OffPolicyAlgorithm[Any, Any]):
+    """Goes before an off-policy algorithm among the bases, and feeds its `update` from the data."""
+
+    buffer_attributes: ClassVar[tuple[str, ...]] = ()
+    replay: Demonstrations
+
+    @classmethod
+    def observations_kept(cls, config: Any) -> int:
+        return 0
+
+    def make_replay(self, frames: int) -> Replay:
+        return Demonstrations(self.config, self.task)
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        config = self.config
+        if not self.updates:
+            parts = [part for part in vars(self).values() if isinstance(part, nn.Module)]
+            self.replay.fit_filters(nn.ModuleList(parts))
+        weights = torch.ones(config.train_batch_size, device=self.device)
+        for _ in range(config.updates_per_round):
+            data = to_tensors(self.read(self.replay.draw(config.train_batch_size)), self.device)
+            self.update(data | {"weights": weights})
+            self.updates += 1
+            self.follow_targets()
+        return {}

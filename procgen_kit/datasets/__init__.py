@@ -1,0 +1,1 @@
+"""Recorded play: reading, writing, and drawing samples from it."""
