@@ -49,12 +49,13 @@ class Block(nn.Module):
             self.outputs = outputs
         self.change = nn.Sequential(*layers[:-1])
         is_same = stride == 1 and inputs == self.outputs
-        self.shortcut = (
-            nn.Identity() if is_same else _convolution(inputs, self.outputs, 1, stride, norm)
-        )
+        self.shortcut = nn.Identity() if is_same else _convolution(inputs, self.outputs, 1, 1, norm)
+        self.stride = stride
 
     def forward(self, images: Tensor) -> Tensor:
-        total: Tensor = self.change(images) + self.shortcut(images)
+        # The same as a stride in the shortcut, whose gradient can crash torch's CPU kernel.
+        skipping = images[:, :, :: self.stride, :: self.stride]
+        total: Tensor = self.change(images) + self.shortcut(skipping)
         return total.relu_()
 
 

@@ -6,12 +6,13 @@ import pickle
 import pytest
 import torch
 from helpers import ROOT, Loop, make_trial, save, saved_and_loaded
+from recorded import data_for
 
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, fit
-from procgen_kit.options import option_names
+from procgen_kit.options import option_names, unavailable_keys
 from procgen_kit.plugins import registry
 from procgen_kit.seeding import set_random_state
 
@@ -42,10 +43,19 @@ SMALL = {
     "num_rollouts": 20,
     "training_intensity": 2,
     "pretraining_updates": 2,
+    "updates_per_round": 2,
+    "reward_updates": 2,
+    "reward_batch_size": 4,
+    "segment_length": 3,
+    "clone_updates": 2,
+    "noise_levels": [0, 1],
+    "ranking_timesteps": 32,
+    "demo_ratio": 0.5,
 }
 PIXELS = {"model": {"conv_filters": [[2, 16, 16]]}, "observation_filter": "NoFilter"}
 ENVS = {
-    "Pendulum-v1": ("DDPG", "TD3", "D4PG", "MBPO"),
+    "Pendulum-v1": ("DDPG", "TD3", "D4PG", "MBPO", "TD3BC"),
+    "image_folder": ("Classifier",),
     "stop_on_target": ("PADDPG", "PDQN", "MPDQN", "HPPO", "HyAR"),
     "errands": ("MAPPO", "MASAC", "QMIX", "WQMIX", "SelfPlay", "League"),
     "stacked_procgen_env": ("DrAC", "UCB-DrAC"),
@@ -53,12 +63,14 @@ ENVS = {
 RUNS = sorted(registry.load_all("algorithms"))
 CASES = [(run, next((e for e, runs in ENVS.items() if run in runs), "CartPole-v1")) for run in RUNS]
 CASES += [(run, "Pendulum-v1") for run in ("SAC", "ACER", "PPG", "IMPALA", "OffPolicyPPO")]
+CASES += [(run, "Pendulum-v1") for run in ("BC", "CQL", "SQIL", "GAIL", "GCL", "DREX")]
 EXACTLY = {"atol": 0, "rtol": 0}
 
 
 def small(run, env, **more):
-    accepted = option_names(registry.require("algorithms", run).factory.config_class)
-    config = SMALL | (PIXELS if "procgen" in env else {}) | more
+    options = registry.require("algorithms", run).factory.config_class
+    accepted = set(option_names(options)) - unavailable_keys(options).keys()
+    config = SMALL | (PIXELS if "procgen" in env else {}) | data_for(run, env) | more
     if env == "errands":
         config = {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 32} | config
     if "max_snapshots" in accepted:
@@ -123,6 +135,8 @@ def test_it_learns_on_after_a_restore_exactly_as_without(run, env, tmp_path):
         ),
         ("MASAC", "errands", {"env_config": {"continuous": True}, "n_step": 3}),
         ("MAPPO", "errands", {"policies": "separate", "batch_mode": "complete_episodes"}),
+        ("DREX", "CartPole-v1", {"ranking_timesteps": 160}),
+        ("DQfD", "CartPole-v1", {"input_memory_gb": 2e-6}),
         ("IMPALA", "recall", {"model": {"fcnet_hiddens": [8], "use_lstm": True}}),
         ("PPG", "procgen_env_wrapper", {"level_replay": {}, "env_config": {"num_levels": 9}}),
     ],

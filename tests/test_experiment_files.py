@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT, STARTER, experiment, kit, make_trial, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recorded import data_for
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials, resolve_document
@@ -21,7 +22,11 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None, database=No
 def test_shipped_file_is_valid_and_resolves_to_itself(file):
     if "bsuite" in file.name:
         pytest.importorskip("bsuite")
-    for trial in prepare(load_trials(file), Machine(2, 0)):
+    trials = load_trials(file)
+    trials = [
+        each.with_values(data_for(each.experiment.run, each.experiment.env)) for each in trials
+    ]
+    for trial in prepare(trials, Machine(2, 0)):
         text = dump_yaml({trial.name: trial.to_dict()})
         (again,) = resolve_document(parse_yaml(text), [], [])
         assert again.to_dict() == trial.to_dict()

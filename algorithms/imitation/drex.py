@@ -131,6 +131,9 @@ class DREX(LearntReward, PPO):
     def make_reward_model(self) -> RewardModel:
         return RankedByNoise(self.config, self.task, self.device)
 
+    def filters_follow_play(self) -> bool:
+        return self.is_ranked
+
     def learn(self, batch: Batch) -> dict[str, float]:
         if self.is_ranked:
             return super().learn(batch)

@@ -55,7 +55,7 @@ class RewardNetwork(nn.Module):
         space, self.choices, self.limit = task.action_space, list[int](), torch.inf
         self.uses_actions = config.reward_uses_actions
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            sizes: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.choices = sizes.flatten().tolist()
         elif not isinstance(space, spaces.Box | spaces.MultiBinary):
             raise InputError(f"a reward model needs actions that are one array, not {space}.")

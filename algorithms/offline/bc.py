@@ -61,6 +61,9 @@ class BC(LearningAlgorithm[BCConfig, ActorCritic]):
     def make_policy(cls, config: BCConfig, task: Task) -> ActorCritic:
         return ActorCritic(config, task)
 
+    def filters_follow_play(self) -> bool:
+        return False
+
     def learn(self, batch: Batch) -> dict[str, float]:
         config = self.config
         if not self.updates:

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 
 from procgen_kit.api import (
@@ -22,7 +22,6 @@ _MEASURES = "play only measures this algorithm"
 class OfflineOptions(Options):
     """Goes first among a config's bases."""
 
-    is_offline: ClassVar[bool] = True
     unavailable: ClassVar[dict[str, str]] = dict.fromkeys(
         ("normalize_rewards", "normalize_rewards_gamma", "curiosity"), _MEASURES
     )
@@ -60,6 +59,7 @@ class OfflineReplayOptions(OfflineOptions, InputOptions):
     explore: bool = False
     random_timesteps: NonNegativeInt = 0
 
+    @model_validator(mode="after")
     def _replay_fits(self) -> Any:
         """Replaces the check of a buffer that there is no need for."""
         return self
@@ -77,6 +77,9 @@ class OfflineReplay(OffPolicyAlgorithm[Any, Any]):
 
     def make_replay(self, frames: int) -> Replay:
         return Demonstrations(self.config, self.task)
+
+    def filters_follow_play(self) -> bool:
+        return False
 
     def learn(self, batch: Batch) -> dict[str, float]:
         config = self.config

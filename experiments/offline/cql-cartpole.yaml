@@ -4,7 +4,7 @@
 cql-cartpole:
   env: CartPole-v1
   run: CQL
-  stop: {episode_reward_mean: 195, training_iteration: 50}
+  stop: {episode_reward_mean: 300, training_iteration: 50}
   config:
     input: data/cartpole-mixed
     model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}

@@ -59,7 +59,7 @@ class D4rlFile(Source):
         self.count = len(self._spans)
 
     def read(self, numbers: Sequence[int]) -> Iterator[Trajectory]:
-        with h5py.File(self._file, "r") as data:
+        with h5py.File(self._file, "r", rdcc_nbytes=_BYTES_AT_ONCE) as data:
             seen, actions, rewards = (data[key] for key in _NEEDED[:3])
             for first, end in (self._spans[number] for number in numbers):
                 terminated = bool(self._terminals[end - 1])

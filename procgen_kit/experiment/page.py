@@ -13,7 +13,7 @@ from procgen_kit.learning.config import (
     PlateauOptions,
     SamplingConfig,
 )
-from procgen_kit.options import Options
+from procgen_kit.options import Options, unavailable_keys
 from procgen_kit.plugins import registry, workspace
 from procgen_kit.replay.config import HindsightOptions, OffPolicyConfig, ReplayOptions
 
@@ -44,7 +44,9 @@ def _table(
     rows = []
     for name, field in options.model_fields.items():
         inherited = base.model_fields.get(name)
-        if inherited is None or (inherited.default, inherited.annotation) != (
+        if name in unavailable_keys(options).keys() - unavailable_keys(base).keys():
+            rows.append(f"| `{name}` | | Not available: {unavailable_keys(options)[name]}. |")
+        elif inherited is None or (inherited.default, inherited.annotation) != (
             field.default,
             field.annotation,
         ):

@@ -20,7 +20,7 @@ _BYTES_BESIDE_AN_OBSERVATION = 64
 _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
 _SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "cuda_graphs"}
-_SHAPING_KEYS |= {"input", "held_out", "encoder_from", "policy_from"}
+_SHAPING_KEYS |= {"input", "held_out", "horizon", "encoder_from", "policy_from"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:

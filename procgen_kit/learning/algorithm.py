@@ -154,6 +154,10 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
             config.curiosity, config, self.task, device
         )
 
+    def filters_follow_play(self) -> bool:
+        """Whether observation filters learn from the batch in hand."""
+        return True
+
     def rewards_for(self, batch: Batch) -> torch.Tensor:
         """The rewards to learn from, before clipping and scaling. A reward model answers here."""
         return batch.rewards
@@ -175,7 +179,7 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
         shaped = batch if rewards is batch.rewards else replace(batch, rewards=rewards)
         figures |= super()._update(shaped, timesteps)
         # Only now, so that a batch is learnt under the statistics with which it was played.
-        for layer in () if config.is_offline else self._filters:
+        for layer in self._filters if self.filters_follow_play() else ():
             layer.update(flatten_time(take(batch.observations, slice(-1))))
         return figures
 

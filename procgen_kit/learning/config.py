@@ -117,9 +117,6 @@ class SamplingConfig(Options):
 class LearningConfig(SamplingConfig):
     """What any algorithm that trains a network takes."""
 
-    is_offline: ClassVar[bool] = False
-    """Whether play only measures the policy. Observation filters then learn nothing from it."""
-
     model: dict[str, Any] = {}
     """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
     encoder_from: FilePath | None = None
