@@ -75,6 +75,8 @@ def small(run, env, **more):
         config = {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 32} | config
     if "max_snapshots" in accepted:
         config |= {"max_snapshots": 3, "observation_filter": "NoFilter"}
+    if run == "DQfD":
+        config |= {"n_step": 3}
     if "sequence_length" in accepted or run == "ACER":
         config |= {"train_batch_size": 4, "training_intensity": 1}
     return make_trial(env, run, **{key: value for key, value in config.items() if key in accepted})

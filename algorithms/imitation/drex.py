@@ -30,9 +30,10 @@ from procgen_kit.api import (
 
 class DREXConfig(RankingOptions, PPOConfig):
     takes_lstm: ClassVar[bool] = False
-    unavailable: ClassVar[dict[str, str]] = {
-        "batch_mode": "each env keeps its own noise level throughout",
-    }
+    unavailable: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("batch_mode", "cuda_graphs", "overlap_inference"),
+        "each env's noise level follows from its place in the whole vector",
+    )
 
     num_envs_per_env_runner: PositiveInt = 16
     clone_updates: PositiveInt = 1000

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from procgen_kit.datasets.trajectory import Trajectory
-from procgen_kit.environments.spaces import space_tree
+from procgen_kit.environments.spaces import AgentSpace, space_tree
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError
 from procgen_kit.trees import Tree, leaves, take, tree_map
@@ -38,6 +38,8 @@ class Recording(VectorWrapper):
         seed: int,
     ) -> None:
         super().__init__(env)
+        if isinstance(env.observation_space, AgentSpace):
+            raise InputError("this env has several agents, but a data set holds the play of one.")
         self._keep, self._noises, self._horizon = keep, itertools.cycle(noises), horizon
         self._generator = np.random.default_rng(seed)
         self._observed, self._acted = map(space_tree, (env.observation_space, env.action_space))

@@ -121,6 +121,8 @@ def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool
     trained = checkpoint.description.result.get("timesteps_total", 0)
     notify(f"The opponent is {checkpoint.folder} ({trained:,} steps).")
     return policy, other.config.explore
+
+
 def rollout_trial(
     checkpoint: Checkpoint, changes: Mapping[str, Any], env: str | None = None
 ) -> Trial:
