@@ -1,10 +1,12 @@
 """The mechanisms of the algorithms that learn from demonstrations and their own play."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_PPO, Loop, make_trial
+from helpers import ROOT, SMALL_PPO, Loop, make_trial, write
 from recorded import random_play, write_d4rl
 
 from procgen_kit.api import VectorWrapper, flatten_time, take, to_tensors
@@ -188,3 +190,13 @@ def test_drex_clones_and_then_pays_for_play_with_less_noise(action, tmp_path):
     rewards = loop.algorithm.rewards_for(batch)
     along = (batch.actions[..., 0] * action).clamp(-1, 1)
     assert torch.corrcoef(torch.stack([rewards.flatten(), along.flatten()]))[0, 1] > 0.3
+
+
+def test_the_manuals_reward_model_over_another_learner_trains(workspace, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
+    write(workspace / "algorithms/soft_trex.py", code)
+    loop = loop_of("SoftTREX", pendulum_file(tmp_path), reward_updates=3)
+    assert loop.train(2)["updates"] == 2
+    replay = loop.algorithm.replay
+    data = to_tensors(replay.transitions(replay.latest(12), 1, 1))
+    torch.testing.assert_close(data["rewards"], loop.algorithm.reward_model.network(data))
