@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import inputs
 from benchmarks.processes import KIT, ROOT
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
@@ -98,6 +99,8 @@ def main() -> None:
     if arguments.write and arguments.seeds != [0, 1]:
         parser.error("the page's table is for seeds 0 and 1")
     files = [file for file in marked if file.stem in arguments.names or not arguments.names]
+    for file in files:
+        inputs.make_for(marked[file]["config"])
 
     cores: queue.Queue[int] = queue.Queue()
     for core in os.sched_getaffinity(0):

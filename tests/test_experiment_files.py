@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT, STARTER, experiment, kit, make_trial, skip_without_extras, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recorded import data_for
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials, resolve_document
@@ -20,7 +21,10 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None, database=No
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda f: f.name)
 def test_shipped_file_is_valid_and_resolves_to_itself(file):
     with skip_without_extras():
-        trials = prepare(load_trials(file), Machine(2, 0))
+        trials = [
+            t.with_values(data_for(t.experiment.run, t.experiment.env)) for t in load_trials(file)
+        ]
+        trials = prepare(trials, Machine(2, 0))
     for trial in trials:
         text = dump_yaml({trial.name: trial.to_dict()})
         (again,) = resolve_document(parse_yaml(text), [], [])
