@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.processes import KIT, ROOT
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 BUDGET, BATCH = 6000, 256
 SETTINGS = (

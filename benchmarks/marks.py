@@ -27,7 +27,7 @@ from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.plugins.registry import use_workspace
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 PAGE = ROOT / "docs/benchmarks.md"
 BEGIN, END = "<!-- marks -->\n", "<!-- end of marks -->\n"
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only these files, without .yaml")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--write", action="store_true", help=f"put the rows in {PAGE.name}")
+    parser.add_argument("--no-training", action="store_true", help="only renew the other columns")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="copy the runs there")
     arguments, marked = parser.parse_args(), with_marks()
     if unknown := set(arguments.names) - {file.stem for file in marked}:
@@ -99,7 +100,8 @@ def main() -> None:
     if arguments.write and arguments.seeds != [0, 1]:
         parser.error("the page's table is for seeds 0 and 1")
     files = [file for file in marked if file.stem in arguments.names or not arguments.names]
-    for file in files:
+    files = [] if arguments.no_training else files
+    for file in marked if arguments.write else files:  # Random play may need the data too.
         inputs.make_for(marked[file]["config"])
 
     cores: queue.Queue[int] = queue.Queue()

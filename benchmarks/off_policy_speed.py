@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import KIT, ROOT
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "DQN": {"env": "CartPole-v1", "widths": [64, 64], "batch": 32, "every": 4, "iteration": 1000},

@@ -8,7 +8,7 @@ import time
 import psutil
 from helpers import KIT
 
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 
 def wait_for(condition, seconds=180):

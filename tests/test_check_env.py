@@ -5,8 +5,8 @@ from helpers import skip_without_extras, write
 
 from procgen_kit.cli.app import main
 from procgen_kit.environments import inspection
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.env_lookup import find_env
 
 ONE_ENV = """
     import os, time

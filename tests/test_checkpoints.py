@@ -14,8 +14,8 @@ from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.keeper import RunKeeper
 from procgen_kit.runs.planning import plan_runs
 from procgen_kit.runs.restore import checkpoint_to_restore
+from procgen_kit.runs.result_files import read_results
 from procgen_kit.runs.storage import Storage
-from procgen_kit.tracking.result_files import read_results
 
 HOARDER = """
     import numpy as np
@@ -49,7 +49,7 @@ def test_buffers_are_compressed_in_a_file_of_their_own(workspace):
 
 def test_what_memory_cannot_hold_is_refused_with_an_estimate(workspace):
     from procgen_kit.experiment.machine import Machine
-    from procgen_kit.experiment.preflight import prepare
+    from procgen_kit.runs.preflight import prepare
 
     write(workspace / "algorithms/hoarder.py", HOARDER)
     for run, batch, cause in (

@@ -12,8 +12,8 @@ from benchmarks import cuda_path
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, fit
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.learning.devices import Inference
+from procgen_kit.runs.preflight import prepare
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")

@@ -26,7 +26,7 @@ from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.datasets.trajectory import Trajectory
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
+from procgen_kit.runs.preflight import prepare
 
 TINY = {"model": {"fcnet_hiddens": [4]}}
 

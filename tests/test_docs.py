@@ -9,7 +9,7 @@ from helpers import ROOT, SMALL_PPO, Loop, make_trial, write
 
 from procgen_kit import api
 from procgen_kit.experiment.loading import load_trials
-from procgen_kit.experiment.page import page
+from procgen_kit.manual import PAGES as MADE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(file.read_text() for file in PAGES)
@@ -49,9 +49,15 @@ def test_links_lead_somewhere():
 
 
 def test_the_public_names_are_listed():
-    table = (ROOT / "docs/extending.md").read_text().partition("| For | Names |")[2]
+    table = (ROOT / "docs/api.md").read_text().partition("| For | Names |")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", table)) == set(api.__all__)
 
 
-def test_the_page_of_options_is_current():
-    assert (ROOT / "docs/options.md").read_text() == page() + "\n"
+@pytest.mark.parametrize("name", MADE)
+def test_the_pages_that_are_made_from_the_code_are_current(name):
+    assert (ROOT / "docs" / name).read_text() == MADE[name]() + "\n"
+
+
+def test_the_readme_leads_to_every_page():
+    text = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in text] == []

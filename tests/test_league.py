@@ -12,7 +12,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
+from procgen_kit.runs.preflight import prepare
 
 ROCK, PAPER, SCISSORS = range(3)
 

@@ -6,7 +6,7 @@ from helpers import make_trial
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
+from procgen_kit.runs.preflight import prepare
 
 FRAMES = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 

@@ -6,12 +6,11 @@ import pytest
 from helpers import ROOT, experiment, make_trial
 
 from procgen_kit.compat import keys
-from procgen_kit.compat.page import page
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials, resolve_document
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.options import option_names
+from procgen_kit.runs.preflight import prepare
 
 LEGACY = ROOT.parent / "shared" / "legacy"
 
@@ -132,10 +131,6 @@ def test_every_renaming_leads_to_a_real_key():
         key for run in ("PPO", "DQN") for key in option_names(type(make_trial(run=run).config))
     } | {"model.vf_share_layers"}
     assert {r.to for r in keys.CONFIG.values() if isinstance(r, keys.Renamed)} <= accepted
-
-
-def test_the_page_of_old_keys_is_current():
-    assert (ROOT / "docs/old-keys.md").read_text() == page() + "\n"
 
 
 @pytest.mark.skipif(not LEGACY.is_dir(), reason="other people's files are not in this repository")

@@ -1,4 +1,6 @@
 import ast
+import collections
+import graphlib
 import shutil
 import sys
 
@@ -7,9 +9,9 @@ from helpers import ROOT, kit, make_trial, run, write
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.runs.preflight import prepare
 
 MODEL = """
     from torch import nn
@@ -120,3 +122,15 @@ def test_imports_point_one_way():
         assert top != "ray" or file.parent.name in ("rllib", "runtime", "compat"), file
     for file, module in imports_below("algorithms", "models", "envs"):
         assert not module.startswith(("procgen_kit", "ray")) or module == "procgen_kit.api", file
+
+
+def test_the_engines_parts_form_no_cycle():
+    """But for compat, and for RLlib's own algorithms, which load only when they are named."""
+    uses = collections.defaultdict(set)
+    for file, module in imports_below("procgen_kit"):
+        part, (top, used, *rest) = file.relative_to(ROOT).parts[1], [*module.split("."), "", ""]
+        is_exempt = "compat" in (part, used) or rest[0].startswith("stock_") or used == part
+        if top == "procgen_kit" and not is_exempt:
+            uses[part].add(used)
+    order = list(graphlib.TopologicalSorter(uses).static_order())
+    assert order.index("learning") < order.index("experiment") < order.index("cli")

@@ -11,8 +11,8 @@ from procgen_kit.errors import InputError
 from procgen_kit.evaluation.periodic import evaluate
 from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
 from procgen_kit.evaluation.video import Filming
+from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.sampling.player import Outcome
-from procgen_kit.tracking.episodes import EpisodeWindow
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_config import stock_config
+from procgen_kit.runs.preflight import prepare
 
 OURS = {
     "env_config": {"env_name": "bossfight"},

@@ -89,7 +89,7 @@ def test_a_scheduler_with_one_trial_gets_a_notice():
 
 
 def test_asha_remembers_the_trials_before_a_resume(tmp_path):
-    from procgen_kit.runtime.schedulers import scheduler_for
+    from procgen_kit.rllib.schedulers import scheduler_for
 
     scheduler = {"type": "asha", "grace_period": 1024, "reduction_factor": 2}
     trials = sweep(top={"num_samples": 3, "scheduler": scheduler})

@@ -12,9 +12,12 @@ from procgen_kit.api import Batch, Fraction, Task, register_algorithm
 
 
 class SelfPlayConfig(MAPPOConfig):
-    policies: Literal["shared"] = "shared"
+    unavailable: ClassVar[dict[str, str]] = {
+        "policies": "each player is one network, on either side",
+        "observation_filter": "snapshots must not change",
+    }
+
     agent_ids: bool = False
-    observation_filter: Literal["NoFilter"] = "NoFilter"
     opponent: str | None = "random"
     player: str = "main"
     """Who plays in rollout: `main`, `mixture`, or a name from the table that rollout prints."""

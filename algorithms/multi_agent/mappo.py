@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from algorithms.multi_agent.teams import (
@@ -30,11 +30,7 @@ from procgen_kit.api import (
 )
 
 
-class MAPPOConfig(TeamOptions, PPOConfig):  # type: ignore[misc]
-    augmentations: list[Any] = Field([], max_length=0)
-    """Not available."""
-    level_replay: None = None
-
+class MAPPOConfig(TeamOptions, PPOConfig):
     @model_validator(mode="after")
     def _minibatch_fits(self) -> Any:
         """Replaces PPO's check, since a minibatch counts the steps of every agent."""
@@ -93,7 +89,7 @@ class TeamActorCritic(Policy):
 
 @register_algorithm("MAPPO")
 class MAPPO(PPO):
-    """PPO for several agents, with critics that see the state. A sample is one agent's step."""
+    """PPO for several agents, with critics that see the state."""
 
     config_class: ClassVar[Any] = MAPPOConfig
     policy: Any

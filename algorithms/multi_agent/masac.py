@@ -19,8 +19,8 @@ from procgen_kit.api import (
 )
 
 
-class MASACConfig(TeamOptions, SACConfig):  # type: ignore[misc]
-    hindsight: None = None
+class MASACConfig(TeamOptions, SACConfig):
+    pass
 
 
 class SoftTeam(ExploringPolicy):

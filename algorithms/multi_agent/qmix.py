@@ -23,7 +23,7 @@ from procgen_kit.api import (
 )
 
 
-class QMIXConfig(TeamOptions, RecurrentQConfig):  # type: ignore[misc]
+class QMIXConfig(TeamOptions, RecurrentQConfig):
     grad_clip: PositiveFloat | None = 10
     target_network_update_freq: NonNegativeInt = 4000
     replay_buffer_config: ReplayOptions = ReplayOptions()  # type: ignore[assignment]

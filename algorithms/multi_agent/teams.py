@@ -17,6 +17,16 @@ MASKED = -1e9
 class TeamOptions(Options):
     is_multi_agent: ClassVar[bool] = True
     takes_lstm: ClassVar[bool] = False
+    unavailable: ClassVar[dict[str, str]] = {
+        "normalize_actions": "agents and opponents must share one scale",
+        **dict.fromkeys(
+            (
+                *("curiosity", "hindsight", "level_replay", "augmentations"),
+                *("consistency_coeff", "augmentation_choice", "ucb_coeff"),
+            ),
+            "it is for one agent",
+        ),
+    }
 
     policies: Literal["shared", "separate"] | dict[str, list[str]] = "shared"
     """One network for all agents, one for each, or `{name: [agent or pattern, ...], ...}`."""
@@ -24,8 +34,6 @@ class TeamOptions(Options):
     """Tell a network which agent it is playing."""
     opponent: str | None = None
     """In the rollout of a two-player env, the other player: a checkpoint's path, or `random`."""
-    normalize_actions: Literal[True] = True
-    curiosity: None = None
 
     @field_validator("model", check_fields=False)
     @classmethod

@@ -6,10 +6,10 @@ from typing import Any
 from procgen_kit.cli import output
 from procgen_kit.environments.forking import Child
 from procgen_kit.environments.inspection import Inspection
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, RunError, describe, located
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.options import as_mapping
+from procgen_kit.plugins.env_lookup import find_env
 
 _SECONDS_TO_LOAD = 60
 

@@ -12,12 +12,12 @@ from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file
 from procgen_kit.cli.train import RayOptions, train
 from procgen_kit.errors import InputError, collecting_notices, located
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.grading import marking
 from procgen_kit.grading.checkout import Checkout, checked_out
 from procgen_kit.grading.rules import TRAINING_LEVELS, Entry, Rules
 from procgen_kit.grading.scoring import check_game
 from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.storage import is_uri
 from procgen_kit.runtime.startup import this_machine
 

@@ -10,7 +10,7 @@ from procgen_kit.cli import output
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.keeper import DISMISSED, INTERRUPTED
 from procgen_kit.runs.planning import Run
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 _ENDINGS = {None: "unfinished", INTERRUPTED: "interrupted", DISMISSED: "stopped early"}
 

@@ -25,10 +25,10 @@ from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.learning.policy import Policy
 from procgen_kit.options import as_mapping
 from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.result_files import plain
 from procgen_kit.runs.storage import Storage, is_uri
 from procgen_kit.sampling.player import Outcome
 from procgen_kit.seeding import fresh_seed
-from procgen_kit.tracking.result_files import plain
 
 
 def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None) -> Checkpoint:

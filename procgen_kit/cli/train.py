@@ -15,11 +15,11 @@ from procgen_kit.cli.check import show_notices
 from procgen_kit.cli.ranking import print_ranking
 from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import Run, plan_runs
+from procgen_kit.runs.preflight import prepare
 from procgen_kit.runtime.cluster import joined_cluster
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.startup import local_ray, object_store_room, this_machine
@@ -68,7 +68,7 @@ def train(
                     spare = _CPUS_FOR_RAY_DATA * any(r.trial.reads_ray_data for r in unfinished)
                     store = ray.object_store_memory
                     scratch = stack.enter_context(local_ray(machine, store, spare))
-                from procgen_kit.runtime.tuning import run_trials
+                from procgen_kit.rllib.tuning import run_trials
 
                 is_shipped = bool(ray.address)
                 errors = run_trials(runs, machine, scratch, is_shipped, display, tracker, signals)

@@ -7,13 +7,13 @@ from procgen_kit.compat import keys
 from procgen_kit.compat.env_ids import successor
 from procgen_kit.compat.keys import Only, Renamed, Rule
 from procgen_kit.compat.off_policy import convert_off_policy
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.trial import ROLLOUT_KEYS, find_algorithm
 from procgen_kit.experiment.variants import Path, flattened, merged
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.options import Options, as_mapping, is_open, option_names
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.replay.config import OffPolicyConfig
 
 _ONLY_IN_OLD_FILES = {

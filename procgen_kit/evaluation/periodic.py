@@ -8,12 +8,12 @@ from torch import Tensor
 
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.environments.faults import FaultGuard
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
+from procgen_kit.plugins.env_lookup import find_env
+from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.seeding import derive_seed, random_state, set_random_state
-from procgen_kit.tracking.episodes import EpisodeWindow
 
 _guard = functools.cache(FaultGuard)
 

@@ -12,7 +12,6 @@ from torch import nn
 from procgen_kit.checkpoints.pretrained import load_policy
 from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
 from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
@@ -26,6 +25,7 @@ from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.options import Options, as_mapping, option_names, parse_options
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.seeding import derive_seed
 
 _ONLY_IN_RLLIB = ("APPO", "DreamerV3", "IQL", "MARWIL")

@@ -16,7 +16,7 @@ from procgen_kit.grading.rules import Rules
 from procgen_kit.grading.scoring import start_scoring, stored_score
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
 from procgen_kit.runs.keeper import INTERRUPTED
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 FORMAT_VERSION = 1
 _ROLLOUTS_PER_GPU = 4

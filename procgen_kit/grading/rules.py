@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.environments.lookup import find_env
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading import games as shipped
 from procgen_kit.options import is_open, option_names
 from procgen_kit.plugins import workspace
+from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.submission.checks import SECONDS, STEPS
 
 TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}

@@ -18,7 +18,7 @@ from procgen_kit.grading.scoring import stored_score
 from procgen_kit.reports.published import openai_ppo
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
 from procgen_kit.runs.keeper import DISMISSED, INTERRUPTED
-from procgen_kit.tracking.result_files import RESULTS, parse_results
+from procgen_kit.runs.result_files import RESULTS, parse_results
 
 FINISHED = "finished"
 TRAINING, EVALUATION = "episode_reward_mean", "evaluation/episode_reward_mean"

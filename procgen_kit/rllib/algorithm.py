@@ -19,10 +19,10 @@ from procgen_kit.rllib.kept_run import KeptRun
 from procgen_kit.rllib.learner import DenseLearner
 from procgen_kit.rllib.runner import Order
 from procgen_kit.rllib.sampling import AsynchronousRunners, RemoteRunners
+from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.sampling.episodes import EpisodeSampler, sampler_class
 from procgen_kit.sampling.player import Outcome
 from procgen_kit.sampling.sampler import Sample
-from procgen_kit.tracking.episodes import EpisodeWindow
 from procgen_kit.trees import to_arrays
 
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from procgen_kit.errors import RunError
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.kept_run import KeptRun
 from procgen_kit.rllib.stock_config import stock_config
+from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.seeding import random_state, set_random_state
-from procgen_kit.tracking.episodes import EpisodeWindow
 from procgen_kit.trees import to_tensors
 
 FILTER, STEPS = "observation_filter.", "steps_sampled"

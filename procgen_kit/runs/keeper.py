@@ -14,8 +14,8 @@ from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.runs.inheritance import discard_inheritance
+from procgen_kit.runs.result_files import ResultFiles, plain
 from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
-from procgen_kit.tracking.result_files import ResultFiles, plain
 
 INTERRUPTED, DISMISSED = "interrupted", "scheduler"
 _SECONDS_TO_WIND_DOWN = 2.0

@@ -15,11 +15,11 @@ from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.folder import RECORD, Destination, RunFolder
 from procgen_kit.runs.keeper import INTERRUPTED
+from procgen_kit.runs.provenance import this_launch
 from procgen_kit.runs.restore import checkpoint_to_restore
+from procgen_kit.runs.result_files import read_results
 from procgen_kit.runs.storage import Storage
 from procgen_kit.seeding import fresh_seed
-from procgen_kit.tracking.provenance import this_launch
-from procgen_kit.tracking.result_files import read_results
 
 
 @dataclass(frozen=True)

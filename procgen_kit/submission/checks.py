@@ -15,8 +15,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, cpus_needed, gpus_needed
-from procgen_kit.experiment.preflight import prepare
 from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.runs.preflight import prepare
 from procgen_kit.submission.repository import Repository
 
 CHALLENGE = "evaluations-api-neurips-2020-procgen"

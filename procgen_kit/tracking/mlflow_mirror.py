@@ -18,7 +18,7 @@ from typing import Any
 
 from procgen_kit.evaluation.clips import CLIP, film_clips
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.tracking.result_files import RESULTS, parse_results
+from procgen_kit.runs.result_files import RESULTS, parse_results
 
 DATABASE, ARTIFACTS = "mlflow.db", ".mlflow-artifacts"
 IDENTITY = "procgen_kit.run"

@@ -1,4 +1,4 @@
-"""Prints docs/options.md: `python -m procgen_kit.experiment.page > docs/options.md`."""
+"""docs/options.md: every key of an experiment file."""
 
 from typing import get_args
 
@@ -14,14 +14,14 @@ from procgen_kit.learning.config import (
     SamplingConfig,
 )
 from procgen_kit.options import Options, unavailable_keys
-from procgen_kit.plugins import registry, workspace
+from procgen_kit.plugins import registry
 from procgen_kit.replay.config import HindsightOptions, OffPolicyConfig, ReplayOptions
 
 _INTRODUCTION = """\
 # Options
 
 Every key of an [experiment file](experiments.md). This page is made from the classes that validate
-them, by `python -m procgen_kit.experiment.page`.
+them, by `python -m procgen_kit.manual`.
 """
 _SECTIONS: dict[str, type[Options]] = {
     "model": ModelSection,
@@ -106,8 +106,3 @@ def page() -> str:
         for name, plugin in sorted(registry.load_all(kind).items()):
             lines += _table(f"### {name}", plugin.options)
     return "\n".join(lines).rstrip()
-
-
-if __name__ == "__main__":
-    registry.use_workspace(workspace.DEFAULT)
-    print(page())

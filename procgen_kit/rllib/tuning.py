@@ -20,9 +20,9 @@ from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.kept_run import FAILURE
+from procgen_kit.rllib.schedulers import scheduler_for
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
-from procgen_kit.runtime.schedulers import scheduler_for
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.workers import interrupt_launch, silence_ray
 from procgen_kit.tracking.progress import ProgressDisplay

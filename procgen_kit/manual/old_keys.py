@@ -1,4 +1,4 @@
-"""Prints docs/old-keys.md: `python -m procgen_kit.compat.page > docs/old-keys.md`."""
+"""docs/old-keys.md: what becomes of Ray 0.8's keys."""
 
 from collections import defaultdict
 
@@ -12,7 +12,7 @@ What becomes of keys from Ray 0.8 and later RLlib. A key that is not listed eith
 did, as in [Experiment files](experiments.md), or is refused as unknown. Inert keys are named in one
 notice. [Migration](migration.md) covers the rest of a move.
 
-This page is made by `python -m procgen_kit.compat.page` from `procgen_kit/compat/keys.py`.
+This page is made by `python -m procgen_kit.manual` from `procgen_kit/compat/keys.py`.
 """
 
 
@@ -39,7 +39,3 @@ def page() -> str:
     return "\n".join(
         [*lines, f"With `run: rllib/<Name>`, these go to RLlib as they are: {passed}."]
     )
-
-
-if __name__ == "__main__":
-    print(page())

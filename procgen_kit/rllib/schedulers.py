@@ -16,7 +16,7 @@ from procgen_kit.experiment.trial import resolve_trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.inheritance import bequeath
 from procgen_kit.runs.planning import Run
-from procgen_kit.tracking.result_files import read_results
+from procgen_kit.runs.result_files import read_results
 
 
 def scheduler_for(runs: Sequence[Run], tell: Callable[[str], None]) -> Any:
