@@ -87,12 +87,17 @@ def train(file: Path, seeds: list[int], cores: "queue.Queue[int]", keep: Path | 
     return cells
 
 
+def row(file: Path, experiment: dict[str, Any], cells: list[str]) -> str:
+    link = f"[{file.stem}](../{file.relative_to(ROOT)})"
+    facts = [link, experiment["run"], random_play(file), str(mark_of(experiment)), *cells]
+    return f"| {' | '.join(facts)} |\n"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these files, without .yaml")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--write", action="store_true", help=f"put the rows in {PAGE.name}")
-    parser.add_argument("--no-training", action="store_true", help="only renew the other columns")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="copy the runs there")
     arguments, marked = parser.parse_args(), with_marks()
     if unknown := set(arguments.names) - {file.stem for file in marked}:
@@ -100,8 +105,7 @@ def main() -> None:
     if arguments.write and arguments.seeds != [0, 1]:
         parser.error("the page's table is for seeds 0 and 1")
     files = [file for file in marked if file.stem in arguments.names or not arguments.names]
-    files = [] if arguments.no_training else files
-    for file in marked if arguments.write else files:  # Random play may need the data too.
+    for file in files:
         inputs.make_for(marked[file]["config"])
 
     cores: queue.Queue[int] = queue.Queue()
@@ -112,23 +116,23 @@ def main() -> None:
             pool.map(lambda file: train(file, arguments.seeds, cores, arguments.keep), files)
         )
 
-    before, _, rest = PAGE.read_text().partition(BEGIN)
-    old, _, after = rest.partition(END)
-    results = dict(zip(files, measured, strict=True))
-    for file in marked.keys() - results.keys() if arguments.write else ():
-        for line in (x for x in old.splitlines() if x.startswith(f"| [{file.stem}]")):
-            results[file] = line.strip("| ").split(" | ")[-2:]
-    seeds = "".join(f" Steps, seed {seed} |" for seed in arguments.seeds)
-    table = f"| Experiment | `run` | Random play | Mark |{seeds}\n"
-    table += f"{'|---' * (4 + len(arguments.seeds))}|\n"
     use_workspace(ROOT)
-    for file in sorted(results):
-        each, link = marked[file], f"[{file.stem}](../{file.relative_to(ROOT)})"
-        facts = [link, each["run"], random_play(file), str(mark_of(each)), *results[file]]
-        table += f"| {' | '.join(facts)} |\n"
-    print(table)
+    rows = {
+        file: row(file, marked[file], cells) for file, cells in zip(files, measured, strict=True)
+    }
+    seeds = "".join(f" Steps, seed {seed} |" for seed in arguments.seeds)
+    head = f"| Experiment | `run` | Random play | Mark |{seeds}\n"
+    head += f"{'|---' * (4 + len(arguments.seeds))}|\n"
+    print(head + "".join(rows.values()))
     if arguments.write:
-        PAGE.write_text(before + BEGIN + table + END + after)
+        before, _, rest = PAGE.read_text().partition(BEGIN)
+        old, _, after = rest.partition(END)
+        for file in marked.keys() - rows.keys():
+            kept = (x for x in old.splitlines(True) if x.startswith(f"| [{file.stem}]"))
+            rows[file] = "".join(kept)
+        PAGE.write_text(
+            before + BEGIN + head + "".join(map(rows.__getitem__, marked)) + END + after
+        )
     sys.exit(any("missed" in cell for cells in measured for cell in cells))
 
 
