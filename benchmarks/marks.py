@@ -60,7 +60,8 @@ def random_play(file: Path) -> str:
 def _random_play(experiment: str) -> str:
     trial = resolve_trial("random", json.loads(experiment) | {"run": "RandomPolicy"})
     outcomes = Rollout(trial, {}, RANDOM_EPISODES, 0, torch.device("cpu")).play()
-    return f"{statistics.fmean(outcome.total_reward for outcome in outcomes):.3g}"
+    mean = statistics.fmean(outcome.total_reward for outcome in outcomes)
+    return f"{mean:.3g}" if abs(mean) < 100 else f"{mean:.0f}"
 
 
 def train(file: Path, seeds: list[int], cores: "queue.Queue[int]", keep: Path | None) -> list[str]:
