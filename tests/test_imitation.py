@@ -159,9 +159,14 @@ def test_gcls_gradient_is_that_of_the_sampled_likelihood(tmp_path):
     with torch.no_grad():
         normal = torch.distributions.Normal(loop.policy.unroll(data["observations"])[0][..., 0], 1)
         log_chances = (normal.log_prob(data["actions"][..., 0]) * data["has_step"]).sum(1)
-    papers = costs[:32].mean() + (-costs - log_chances).logsumexp(0)
+    log_z = torch.zeros(())
+    for _ in range(200):  # The samples' density depends on the normaliser that they estimate.
+        mixture = torch.logaddexp(log_chances, -costs - log_z).detach() - np.log(2)
+        log_z = (-costs - mixture).logsumexp(0) - np.log(64)
+    papers = costs[:32].mean() + log_z
     losses = papers, model.loss(model.network, data)[0]
-    torch.testing.assert_close(*(torch.autograd.grad(x, model.network.head.weight) for x in losses))
+    gradients = (torch.autograd.grad(each, model.network.head.weight) for each in losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 def test_trex_ranks_held_out_trajectories(tmp_path):

@@ -26,6 +26,8 @@ from procgen_kit.api import (
     tree_map,
 )
 
+_BISECTIONS = 20
+
 
 class GCLConfig(RewardModelOptions, PPOConfig):
     takes_lstm: ClassVar[bool] = False
@@ -36,8 +38,24 @@ class GCLConfig(RewardModelOptions, PPOConfig):
     """The steps of a trajectory that share one importance weight."""
     cost_penalty: NonNegativeFloat = 0.01
     """The weight of the squared cost, which keeps it near 0 where nothing else does."""
-    reward_entropy_coeff: NonNegativeFloat = 1
-    """The reward is minus the cost, less this times the action's log-probability."""
+    reward_entropy_coeff: NonNegativeFloat = 0.1
+    """The reward is minus the cost, less this times the action's log-probability. At the paper's
+    1, a Gaussian whose actions are clipped can earn more by widening without end."""
+
+
+def importance_weights(log_ratios: Tensor) -> Tensor:
+    """For samples of which half are the policy's, given the logs of exp(-cost) over its chances.
+
+    They come from an even mixture of the policy and the demonstrator, whose density is taken to be
+    exp(-cost) / Z. So each has the weight 2 sigmoid(log_ratio - log Z), and Z makes the mean 1.
+    Weights against the policy alone are unbounded, and one sample soon takes them all.
+    """
+    low, high = log_ratios.aminmax()
+    for _ in range(_BISECTIONS):
+        weights = (log_ratios - (middle := (low + high) / 2)).sigmoid()
+        is_low = weights.mean() > 0.5
+        low, high = middle.where(is_low, low), high.where(is_low, middle)
+    return weights / weights.sum()
 
 
 class GuidedCost(RewardModel):
@@ -76,12 +94,11 @@ class GuidedCost(RewardModel):
         """Both kinds of segment in one set, with what each one's cost counts for in the loss.
 
         The loss is the demonstrations' mean cost plus the log of the normaliser. The gradient of
-        that log is minus the costs' gradients, weighted by exp(-cost) over the policy's chance of
-        the segment. As in the paper the demonstrations are among those samples, which bounds it.
+        that log is minus the costs' gradients, weighted by exp(-cost) over the segment's chance.
         """
         both = tree_map(lambda *parts: torch.cat(parts), shown, played)
         log_chances = (over_time(self.log_probs, pairs_in(both)) * both["has_step"]).sum(1)
-        weights = (-self.network.along(both).sum(1) - log_chances).softmax(0)
+        weights = importance_weights(-self.network.along(both).sum(1) - log_chances)
         self.figures["effective_samples"] = float(1 / weights.square().sum())
         shares = -len(weights) * weights
         shares[: len(weights) // 2] += 2

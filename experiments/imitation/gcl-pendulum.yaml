@@ -21,4 +21,3 @@ gcl-pendulum:
     grad_clip: 0.5
     normalize_rewards: true
     observation_filter: MeanStdFilter
-    reward_entropy_coeff: 0.1
