@@ -32,13 +32,13 @@ _BISECTIONS = 20
 class GCLConfig(RewardModelOptions, PPOConfig):
     takes_lstm: ClassVar[bool] = False
 
-    reward_updates: PositiveInt = 8
+    reward_updates: PositiveInt = 16
     """The cost's gradient steps on each batch."""
     segment_length: PositiveInt = 4
     """The steps of a trajectory that share one importance weight."""
     cost_penalty: NonNegativeFloat = 0.01
     """The weight of the squared cost, which keeps it near 0 where nothing else does."""
-    reward_entropy_coeff: NonNegativeFloat = 0.1
+    reward_entropy_coeff: NonNegativeFloat = 0.2
     """The reward is minus the cost, less this times the action's log-probability. At the paper's
     1, a Gaussian whose actions are clipped can earn more by widening without end."""
 

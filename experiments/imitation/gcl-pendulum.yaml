@@ -13,7 +13,7 @@ gcl-pendulum:
     train_batch_size: 2048
     minibatch_size: 256
     num_epochs: 6
-    lr: 2e-3
+    lr: 1e-3
     gamma: 0.95
     lambda: 0.9
     clip_param: 0.2
