@@ -192,7 +192,7 @@ def test_a_module_is_named_without_a_plug_in(tmp_path, monkeypatch):
 def test_a_league_trains_on_remote_runners_resumes_and_plays_an_old_checkpoint(tmp_path):
     config = SMALL | {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 64}
     config |= {"num_env_runners": 1, "num_envs_per_env_runner": 8, "train_batch_size": 64}
-    config |= {"num_epochs": 1, "minibatch_size": 64, "max_snapshots": 8}
+    config |= {"num_epochs": 1, "minibatch_size": 64, "max_snapshots": 16}
     league = {"env": "errands", "run": "League", "config": config, "checkpoint_freq": 2}
     file = write_experiments(tmp_path, league=league)
     train = ("train", "-f", file, "--local-dir", tmp_path / "out", "--set")

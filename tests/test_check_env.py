@@ -2,6 +2,7 @@ import sys
 
 import pytest
 from helpers import skip_without_extras, write
+from recorded import data_for
 
 from procgen_kit.cli.app import main
 from procgen_kit.environments import inspection
@@ -170,7 +171,8 @@ def test_each_shipped_env_is_sound(name, monkeypatch):
     monkeypatch.setattr(inspection, "_SHORT_STEPS", 15)
     monkeypatch.setattr(inspection, "_SEEDS", (11, 22))
     plugin = find_env(name)
-    checker = inspection.Inspection(lambda seeds: plugin.factory(plugin.options(), seeds))
+    options = plugin.options(**data_for("PPO", name).get("env_config", {}))
+    checker = inspection.Inspection(lambda seeds: plugin.factory(options, seeds))
     with skip_without_extras():
         checker.run()
     assert not [warning for warning in checker.warnings if "in place" in warning]

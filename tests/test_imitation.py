@@ -6,11 +6,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL_PPO, Loop, make_trial, write
+from helpers import ROOT, SMALL_PPO, Loop, make_trial, save, write
 from recorded import random_play, write_d4rl
 
 from procgen_kit.api import VectorWrapper, flatten_time, take, to_tensors
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.rollout import Rollout
 
 MODEL = {"model": {"fcnet_hiddens": [16], "fcnet_activation": "relu"}}
 OFF_POLICY = MODEL | {
@@ -187,10 +188,13 @@ def test_drex_clones_and_then_pays_for_play_with_less_noise(action, tmp_path):
     loop = loop_of("DREX", file, reward_uses_actions=True, noise_levels=[0, 1], **config)
     first = {name: weight.clone() for name, weight in loop.policy.state_dict().items()}
     loop.train()
+    halfway = Rollout.of(save(loop, tmp_path / "checkpoint_1"), {}, 1, 0)
+    assert not halfway.policy.is_disturbed
     played = loop.sample().batch.actions
     assert (played[:, ::2].mean() * action) > 0.5 > 0.15 > played[:, 1::2].mean().abs()
     loop.train()
     torch.testing.assert_close(loop.policy.state_dict(), first)
+    assert not loop.algorithm.replay.added
     batch = loop.sample().batch
     rewards = loop.algorithm.rewards_for(batch)
     along = (batch.actions[..., 0] * action).clamp(-1, 1)
@@ -205,3 +209,15 @@ def test_the_manuals_reward_model_over_another_learner_trains(workspace, tmp_pat
     replay = loop.algorithm.replay
     data = to_tensors(replay.transitions(replay.latest(12), 1, 1))
     torch.testing.assert_close(data["rewards"], loop.algorithm.reward_model.network(data))
+
+
+def test_the_discriminator_normalises_both_kinds_of_step_together(tmp_path):
+    model = loop_of("GAIL", pendulum_file(tmp_path)).algorithm.reward_model
+    layer = torch.nn.BatchNorm1d(1)
+    data = {"shown": torch.ones(4, 1), "played": torch.zeros(4, 1)}
+    assert model.loss(lambda seen: layer(seen)[:, 0], data)[1]["accuracy"] == 1
+
+
+def test_trex_says_so_if_no_shard_has_two_episodes_to_rank(tmp_path):
+    with pytest.raises(InputError, match="nothing was ranked"):
+        loop_of("TREX", pendulum_file(tmp_path), input_memory_gb=1e-6).train()

@@ -21,6 +21,8 @@ from recorded import random_play, some_images, write_d4rl, write_images
 
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.evaluation.rollout import Rollout
+from procgen_kit.experiment.machine import Machine
+from procgen_kit.runs.preflight import prepare
 
 EXACTLY = {"atol": 0, "rtol": 0}
 MODEL = {"fcnet_hiddens": [16], "fcnet_activation": "relu"}
@@ -202,6 +204,8 @@ def test_ppo_starts_from_a_clone_that_fits(tmp_path):
         return Loop(make_trial(**SMALL_PPO | {"model": MODEL} | config), seed=1).policy
 
     assert ppo(policy_from=source)(seen)[0].equal(clone.policy(seen)[0])
+    by_folder = make_trial(**SMALL_PPO | {"model": MODEL, "policy_from": str(tmp_path)})
+    assert prepare([by_folder], Machine(1, 0))[0].config.policy_from == source
     policy = ppo(encoder_from=source)
     assert policy.features(seen).equal(clone.policy.features(seen))
     assert not policy(seen)[0].equal(clone.policy(seen)[0])

@@ -68,6 +68,9 @@ class DisturbedPolicy(ActorCritic):
         self.register_buffer("is_disturbed", torch.tensor(False))
         self.register_buffer("levels", torch.tensor(config.noise_levels), persistent=False)
 
+    def prepare_rollout(self) -> None:
+        self.is_disturbed.fill_(False)
+
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         actions, extras = super().act(observations, explore)
         if not self.is_disturbed:
@@ -79,6 +82,13 @@ class DisturbedPolicy(ActorCritic):
             random = self.distribution.sample(torch.zeros_like(extras["action_parameters"]))
         is_random = (torch.rand_like(noise) < noise).view(-1, *[1] * (actions.ndim - 1))
         return torch.where(is_random, random, actions), extras | {"noise": noise}
+
+
+class NoisyPlay(Replay):
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Once it is ranked the play is dropped, and then its capacity does not matter."""
+        if state["added"]:
+            super().load_state_dict(state)
 
 
 class RankedByNoise(RankedReward):
@@ -118,7 +128,7 @@ class DREX(LearntReward, PPO):
         self.clone_optimizer = Optimizer(policy, config, config.clone_lr)
         self.cloned, self.is_ranked = 0, False
         frames = getattr(self.task.observation_space, "frames", 1)
-        self.replay = Replay(ReplayOptions(capacity=self.observations_kept(config)), frames)
+        self.replay = NoisyPlay(ReplayOptions(capacity=self.observations_kept(config)), frames)
 
     @classmethod
     def make_policy(cls, config: Any, task: Task) -> DisturbedPolicy:
@@ -144,7 +154,7 @@ class DREX(LearntReward, PPO):
         if self.replay.added >= self.config.ranking_timesteps:
             self.reward_model.fit(self.replay)
             self.policy.load_state_dict(self.untrained.module.state_dict())
-            self.is_ranked = True
+            self.is_ranked, self.replay = True, NoisyPlay(ReplayOptions(capacity=1))
         return {}
 
     def clone(self) -> dict[str, float]:

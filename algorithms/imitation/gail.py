@@ -16,7 +16,7 @@ from algorithms.imitation.reward_model import (
     steps_of,
 )
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import Batch, Tree, flatten_time, register_algorithm, take
+from procgen_kit.api import Batch, Tree, flatten_time, register_algorithm, take, tree_map
 
 
 class DiscriminatorOptions(RewardModelOptions):
@@ -41,7 +41,10 @@ class Discriminator(RewardModel):
         return forms[config.reward_form]
 
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        margins = torch.stack([network(data["shown"]), -network(data["played"])])
+        # In one pass, or batch normalisation would hide how the two differ.
+        both = tree_map(lambda *parts: torch.cat(parts), data["shown"], data["played"])
+        shown, played = network(both).chunk(2)
+        margins = torch.stack([shown, -played])
         return softplus(-margins).mean(), {"accuracy": (margins > 0).float().mean()}
 
 

@@ -59,6 +59,7 @@ class RankedByReturn(RankedReward):
 
     def __init__(self, config: Any, task: Task, device: torch.device) -> None:
         super().__init__(config, task, device, config.held_out)
+        self.figures["unequal_minibatches"] = 0
         returns = map(_return_of, self.demonstrations.trajectories())
         first = next(returns)
         if all(other == first for other in returns):
@@ -71,8 +72,15 @@ class RankedByReturn(RankedReward):
         config = self.config
         while self.updates < config.reward_updates:
             segments = self.shown(2 * config.reward_batch_size, config.segment_length)
-            self.compare(segments, segments["episode_returns"][:, 0])
+            returns = segments["episode_returns"][:, 0]
+            self.compare(segments, returns)
+            self.figures["unequal_minibatches"] += float(returns.min() < returns.max())
             if self.updates == config.reward_updates:
+                if not self.figures["unequal_minibatches"]:
+                    raise InputError(
+                        "config.input_memory_gb: the episodes that were held at once all had the"
+                        " same return, so nothing was ranked. Raise it."
+                    )
                 self.figures |= self.held_out_figures()
         return self.network.over(batch)
 

@@ -118,7 +118,7 @@ def _opened(file: str, mode: str) -> Image.Image:
     try:
         with Image.open(file) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # Converting would clip it instead of scaling.
+            if image.mode.startswith("I"):  # Converting would clip it instead of scaling.
                 return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert(mode)
             return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

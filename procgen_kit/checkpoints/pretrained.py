@@ -8,7 +8,17 @@ from torch import Tensor, nn
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError, located, notify
-from procgen_kit.learning.config import LearningConfig
+from procgen_kit.learning.config import LearningConfig, SamplingConfig
+
+
+def pinned_sources(config: SamplingConfig) -> dict[str, str]:
+    """The checkpoints that are the newest now, so that every process starts from the same."""
+    pinned = {}
+    for key in ("encoder_from", "policy_from"):
+        if path := getattr(config, key, None):
+            with located(f"config.{key}"):
+                pinned[key] = str(find_checkpoint(Path(path), notify).folder)
+    return pinned
 
 
 def load_encoder(model: nn.Module, config: LearningConfig) -> None:

@@ -1,5 +1,6 @@
 """A data set as a replay buffer."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from procgen_kit.datasets.trajectory import Trajectory
 from procgen_kit.environments.spaces import zeros
-from procgen_kit.errors import InputError
+from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.normalizers import ObservationNormalizer, clipped
 from procgen_kit.learning.policy import Task
@@ -59,6 +60,11 @@ class Demonstrations(Replay):
         self._held_out, self._used = np.split(numbers, [round(held_out * len(numbers))])
         if not len(self._used):
             raise InputError("config.input: has too few episodes to hold any out.")
+        if (shards := self._sizes[self._used].sum() / self._room) > 1:
+            notify(
+                f"config.input streams, in about {np.ceil(shards):,.0f} shards. A short fit, such"
+                " as TREX's reward, sees only the first. Raise input_memory_gb if there is room."
+            )
         self._shard: list[int] = []
         self._waiting: list[list[int]] = []
         self._owed = 0
@@ -142,7 +148,9 @@ class Demonstrations(Replay):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["outline"] != self._outline():
-            return  # A new run has restored this one with other data or settings.
+            # That is meant if a new run has restored this one with other data or settings.
+            print("Note: config.input is not as it was at the checkpoint.", file=sys.stderr)
+            return
         *self._waiting, shard = state["shards"]
         self._load(shard)
         self._owed, self._generator.bit_generator.state = state["owed"], state["generator"]

@@ -34,6 +34,12 @@ class Trajectory:
             raise InputError("its rewards should be one finite number for each step.")
         _check("observations", self.observations, steps + 1, observed, False)
         _check("actions", self.actions, steps, action_space, is_bounded)
+        if (frames := getattr(observed, "frames", 1)) > 1:
+            seen, each = self.observations[:-1], self.observations.shape[-1] // frames
+            if not np.array_equal(seen[1:, ..., :-each], seen[:-1, ..., each:]):
+                raise InputError(
+                    "its observations are not the latest frames, with the oldest first."
+                )
 
 
 class Source(ABC):

@@ -138,6 +138,11 @@ class Trial:
         config["explore"] &= self.config.explores_in_rollout
         config = merged(config, self.config.evaluation_config)
         config = merged(config, changes) | {"evaluation_config": {}}
+        if (
+            "reference_returns" in config
+            and str(config["env_config"].get("env_name", self.game)) != self.game
+        ):
+            config["reference_returns"] = None  # They are another game's.
         return resolve_trial(self.name, self.to_dict() | {"config": config})
 
     def make_env(self, seeds: list[int]) -> VectorEnv:

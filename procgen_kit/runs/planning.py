@@ -61,6 +61,7 @@ def plan_runs(
                 runs.append(Run(trial, folder.path, storage, checkpoint, is_finished=True))
                 continue
             _clear_the_way(folder.path, checkpoint)
+            trial = trial.for_given_weights() if checkpoint else trial
             if checkpoint and trial.mutable_values:
                 evolved = checkpoint.description.experiment["config"]
                 trial = trial.with_values({key: evolved[key] for key in trial.mutable_values})

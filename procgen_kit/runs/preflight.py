@@ -6,6 +6,7 @@ from contextlib import closing
 
 import torch
 
+from procgen_kit.checkpoints.pretrained import pinned_sources
 from procgen_kit.datasets.scores import with_reference_returns
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
@@ -22,6 +23,7 @@ _SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "t
 _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
 _SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "player", "cuda_graphs"}
 _SHAPING_KEYS |= {"input", "held_out", "horizon", "encoder_from", "policy_from"}
+_SHAPING_KEYS |= {"reward_uses_actions", "normalize_actions", "clip_actions", "input_memory_gb"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
@@ -38,7 +40,10 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
                 with collecting_notices() as notices:
                     tried[kind] = _try_out(trial), notices
             sizes, notices = tried[kind]
-            prepared.append(fit(with_reference_returns(trial).with_config(*notices), machine))
+            sources = pinned_sources(trial.config)
+            starts = [f"{key} is {folder}." for key, folder in sources.items()]
+            ready = with_reference_returns(trial).with_config(*notices, *starts, **sources)
+            prepared.append(fit(ready, machine))
             _check_memory(prepared[-1], *sizes, machine)
     return prepared
 
