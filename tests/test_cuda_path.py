@@ -132,6 +132,16 @@ def test_the_gpu_is_not_waited_for_in_an_update():
         torch.cuda.set_sync_debug_mode(0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_policy_may_begin_to_record_more(device):
+    keys = ["a"]
+    inference = Inference(lambda x: dict.fromkeys(keys, x + 1), device, graphed=False)
+    for _ in range(2):
+        inference.start(np.ones(1))
+        assert inference.finish() == dict.fromkeys(keys, 2)
+        keys.append("b")
+
+
 @needs_gpu
 def test_a_graph_draws_new_random_numbers():
     inference = Inference(lambda x: x + torch.rand_like(x), CUDA, graphed=True)

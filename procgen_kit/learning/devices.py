@@ -78,7 +78,7 @@ class Inference:
             self._graph.replay()
         else:
             self._outputs = self._function(self._inputs)
-        if self._results is None:
+        if self._results is None or not self._is_graphed:  # What a policy records may change.
             self._results = tree_map(lambda each: _staging(each, device), self._outputs)
         tree_map(_copy_soon, self._results, self._outputs)
         if self._done:
