@@ -110,13 +110,12 @@ def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool
     if name == "random":
         return RandomAgents(space), True
     checkpoint = find_checkpoint(Path(name).expanduser(), notify)
+    other = rollout_trial(checkpoint, {})
     with located(checkpoint.folder):
-        other = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
         if not other.config.is_multi_agent:
             raise InputError(f"{other.experiment.run} is no multi-agent algorithm.")
         if other.experiment.env != trial.experiment.env:
             notify(f"The opponent was trained in '{other.experiment.env}'.")
-        other = other.for_rollout({})
         policy = _load_policy(other, checkpoint.weights(), env)
     trained = checkpoint.description.result.get("timesteps_total", 0)
     notify(f"The opponent is {checkpoint.folder} ({trained:,} steps).")
