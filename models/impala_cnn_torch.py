@@ -41,6 +41,14 @@ class ResidualBlock(nn.Module):
         return change.add_(images)
 
 
+def start_as_tensorflow_does(network: nn.Module) -> None:
+    """Its default weights, which OpenAI's results rest on."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+
+
 @register_model("impala_cnn_torch", ImpalaOptions)
 class ImpalaCNN(nn.Module):
     """The IMPALA CNN: the standard network for Procgen."""
@@ -59,10 +67,7 @@ class ImpalaCNN(nn.Module):
         flatten = nn.Sequential(*pooling, nn.Flatten(), nn.Dropout(options.dropout))
         head = nn.Linear(channels * (1 if pooling else height * width), options.hidden_size)
         self.layers = nn.Sequential(*layers, nn.ReLU(), flatten, head, nn.ReLU())
-        for layer in self.modules():  # TensorFlow's defaults, which OpenAI's results rest on.
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
+        start_as_tensorflow_does(self)
 
     def forward(self, frames: Tensor) -> Tensor:
         features: Tensor = self.layers(frames_to_float(frames))

@@ -3,6 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import make_trial
+from torch.utils.flop_counter import FlopCounterMode
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
@@ -23,11 +24,22 @@ def test_impala_cnn_has_the_published_size():
     assert size(policy({"custom_model": "impala_cnn_torch"})) == 626_256
 
 
+def test_the_compact_impala_cnn_needs_a_fifth_of_the_arithmetic():
+    def flops(name):
+        encoder = policy({"custom_model": name}).encoder
+        with FlopCounterMode(display=False) as counter:
+            encoder(torch.zeros(1, *FRAMES.shape, dtype=torch.uint8))
+        return counter.get_total_flops()
+
+    assert flops("impala_cnn_compact") / flops("impala_cnn_torch") == pytest.approx(0.2, abs=0.02)
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 3), (64, 64, 12), (45, 70, 1)])
 @pytest.mark.parametrize(
     ("model", "width"),
     [
         ({"custom_model": "impala_cnn_torch", "channels": [4, 8], "hidden_size": 20}, 20),
+        ({"custom_model": "impala_cnn_compact", "channels": [4, 8, 6], "hidden_size": 20}, 20),
         ({"custom_model": "my_vision_network", "custom_model_config": {"hidden_size": 9}}, 9),
         ({"custom_model": "mlp", "fcnet_hiddens": [7, 5]}, 5),
         ({"conv_filters": [[4, [5, 3], 2], [6, 3, [1, 2]]], "head_fcnet_hiddens": [11]}, 11),

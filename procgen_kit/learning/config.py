@@ -135,6 +135,8 @@ class LearningConfig(SamplingConfig):
     """Lower the learning rate whenever the return stops rising."""
     weight_decay: NonNegativeFloat = 0
     """Above 0, the optimiser is AdamW."""
+    muon: bool = False
+    """Train weight matrices and kernels by Muon, and only the rest by Adam. Both follow `lr`."""
     adam_epsilon: PositiveFloat = 1e-8
     """Added to the denominator of Adam's step."""
     grad_clip: PositiveFloat | None = None
@@ -154,7 +156,7 @@ class LearningConfig(SamplingConfig):
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """`complete_episodes` plays on until each episode that has begun is over."""
     mixed_precision: bool = False
-    """On a GPU, the model computes in `bfloat16`. Weights and losses stay `float32`."""
+    """The model computes in `bfloat16`, on a GPU or a CPU with AVX-512 BF16. Weights do not."""
     torch_compile: bool = False
     """On a GPU, compile the model."""
     cuda_graphs: bool = False

@@ -1,4 +1,4 @@
-"""Gradient steps: accumulation, clipping, Adam, and the means to report."""
+"""Gradient steps: accumulation, clipping, Adam or Muon, and the means to report."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from procgen_kit.learning import gradients, peers
+from procgen_kit.learning import gradients, muon, peers
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.gradients import Loss, Plan
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.trees import Tree, leaves
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
+_BETA_1, _BETA_2 = 0.9, 0.999
 
 
 class Optimizer:
@@ -28,6 +29,9 @@ class Optimizer:
         self._first, self._second = (
             list(map(torch.zeros_like, self._parameters)) for _ in range(2)
         )
+        takes_muon = [config.muon and muon.suits(parameter) for parameter in self._parameters]
+        self._by_muon = [at for at, takes in enumerate(takes_muon) if takes]
+        self._by_adam = [at for at, takes in enumerate(takes_muon) if not takes]
         self._layers = list(module.modules())
         self._has_own_train = any(type(each).train is not nn.Module.train for each in self._layers)
         self._plans: dict[tuple[Any, int], Plan] = {}
@@ -77,22 +81,41 @@ class Optimizer:
             rows = everything = torch.arange(len(first), device=first.device)
         return peers.shared_out(compute, rows)
 
+    @torch.no_grad()
     def _descend(self, sums: list[Tensor]) -> None:
-        """Adam's kernel itself. torch.optim takes seconds to load, and is slow to call."""
-        with torch.no_grad():
-            torch._foreach_add_(self._steps, 1)
-            torch._fused_adamw_(
-                *(self._parameters, sums, self._first, self._second, [], self._steps),
-                lr=self.lr,
-                beta1=0.9,
-                beta2=0.999,
-                weight_decay=self._config.weight_decay,
-                eps=self._config.adam_epsilon,
-                amsgrad=False,
-                maximize=False,
-            )
+        torch._foreach_add_(self._steps, 1)
+        if self._by_adam:
+            self._adam(sums)
+        if self._by_muon:
+            self._muon(sums)
         for parameter, gradient in zip(self._parameters, sums, strict=True):
             parameter.grad = gradient
+
+    def _adam(self, sums: list[Tensor]) -> None:
+        """The kernel itself. torch.optim takes seconds to load, and is slow to call."""
+        parameters, sums, first, second, steps = (
+            [each[at] for at in self._by_adam]
+            for each in (self._parameters, sums, self._first, self._second, self._steps)
+        )
+        torch._fused_adamw_(
+            *(parameters, sums, first, second, [], steps),
+            lr=self.lr,
+            beta1=_BETA_1,
+            beta2=_BETA_2,
+            weight_decay=self._config.weight_decay,
+            eps=self._config.adam_epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _muon(self, sums: list[Tensor]) -> None:
+        precision = torch.bfloat16 if self._config.mixed_precision else torch.float32
+        kept = 1 - self.lr * self._config.weight_decay
+        for at in self._by_muon:
+            step = muon.direction(sums[at], self._first[at], precision)
+            self._parameters[at].mul_(kept).sub_(step, alpha=self.lr)
+            # A run that goes on from here with Adam needs this, or its first steps are huge.
+            self._second[at].lerp_(sums[at].square(), 1 - _BETA_2)
 
     def means(self) -> dict[str, float]:
         """What the steps since the last call reported, with `total_loss` and `grad_norm`."""
