@@ -4,14 +4,21 @@ import ctypes
 import platform
 
 import torch
+from torch import nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_FEW_WEIGHTS = 30_000
 _threads: int | None = None
 
 
 def threads() -> int:
     """How many cores this process may keep busy."""
     return _threads or torch.get_num_threads()
+
+
+def has_bfloat16() -> bool:
+    """Whether it multiplies `bfloat16` itself. Emulating that is far slower than `float32`."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def configure(count: int) -> None:
@@ -24,3 +31,14 @@ def configure(count: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def suit_threads_to(networks: nn.Module) -> None:
+    """One step of a small dense network is over before a second thread has woken up to share it.
+
+    `threads` stays as it is, for the envs and for the lanes of a large minibatch.
+    """
+    weights = list(networks.parameters())
+    is_dense = all(weight.ndim <= 2 for weight in weights)
+    if _threads and is_dense and sum(map(torch.numel, weights)) <= _FEW_WEIGHTS:
+        torch.set_num_threads(1)

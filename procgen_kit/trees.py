@@ -12,8 +12,10 @@ Tree: TypeAlias = Any
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each array of `tree`, beside the matching arrays of `others`."""
     if isinstance(tree, dict):
+        if not others:  # The same, in half the time, which shows beside a small network.
+            return {key: tree_map(function, value) for key, value in tree.items()}
         return {
-            key: tree_map(function, value, *(other[key] for other in others))
+            key: tree_map(function, value, *[other[key] for other in others])
             for key, value in tree.items()
         }
     if isinstance(tree, tuple):
@@ -30,6 +32,11 @@ def leaves(tree: Tree) -> list[Any]:
 def take(tree: Tree, index: Any) -> Tree:
     """`array[index]` for each array."""
     return tree_map(lambda array: array[index], tree)
+
+
+def take_rows(tree: Tree, rows: torch.Tensor) -> Tree:
+    """`take` for tensors and a vector of row numbers. It copies whole rows, which is faster."""
+    return tree_map(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), tree)
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:

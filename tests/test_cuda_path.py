@@ -9,10 +9,11 @@ from helpers import ROOT, SMALL_PPO, Counting, Loop, make_trial, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import cuda_path
+from procgen_kit import cpu
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, fit
-from procgen_kit.learning.devices import Inference
+from procgen_kit.learning.devices import Inference, speed_up
 from procgen_kit.runs.preflight import prepare
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -58,10 +59,8 @@ def test_one_half_is_thought_about_while_the_other_steps():
     "key", ["mixed_precision", pytest.param("torch_compile", marks=pytest.mark.slow)]
 )
 def test_a_faster_model_keeps_its_weights_and_nearly_its_outputs(device, key):
-    plain, fast = (
-        Loop(make_trial(**SMALL_PPO, **{key: on}), device=device) for on in (False, True)
-    )
-    fast.algorithm._speed_up()
+    plain, fast = (Loop(make_trial(**SMALL_PPO), device=device) for _ in range(2))
+    speed_up([fast.policy], device, key == "mixed_precision", key == "torch_compile")
     kinds, seen = [], torch.randn(8, 4, device=device)
     if key == "mixed_precision":
         fast.policy.encoder.layers.register_forward_hook(lambda *call: kinds.append(call[2].dtype))
@@ -75,9 +74,23 @@ def test_compilation_reaches_the_model(monkeypatch):
     calls = []
     monkeypatch.setattr(torch, "compile", lambda f: lambda seen: calls.append(len(seen)) or f(seen))
     loop = Loop(make_trial(**SMALL_PPO, torch_compile=True))
+    loop.algorithm.device = torch.device("cuda")
     loop.algorithm._speed_up()
+    loop.algorithm.device = torch.device("cpu")
     loop.train()
     assert {8, 128} <= set(calls)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_cpu_takes_mixed_precision_only_if_it_has_the_instructions(monkeypatch, is_native):
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
+    trial = make_trial(**SMALL_PPO, mixed_precision=True)
+    assert fit(trial, Machine(2, 0, has_bfloat16=is_native)).config.mixed_precision == is_native
+    loop, kinds = Loop(trial), set()
+    loop.algorithm._speed_up()
+    loop.policy.encoder.layers.register_forward_hook(lambda *call: kinds.add(call[2].dtype))
+    loop.train()
+    assert kinds == {torch.bfloat16 if is_native else torch.float32}
 
 
 def test_a_thought_from_before_an_update_is_dropped():

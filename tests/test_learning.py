@@ -1,4 +1,5 @@
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch import distributions, nn
 
 from procgen_kit import cpu, interruption
 from procgen_kit.learning import gradients
+from procgen_kit.learning.devices import IS_MODEL, speed_up
 from procgen_kit.learning.distributions import distribution_for
 from procgen_kit.learning.normalizers import RewardScaler, RunningMoments, ValueHead
 
@@ -140,3 +142,40 @@ def test_training_procgen_imports_neither_ray_nor_other_families():
         print(sorted({"ray", "keras", "tensorflow", "gym"} & set(sys.modules)))
     """
     assert run([sys.executable, "-c", code], env={"PYTHONPATH": "tests"}).stdout == "[]\n"
+
+
+def test_a_lane_keeps_what_its_forward_pass_sets_to_itself():
+    class Noting(nn.Linear):
+        def forward(self, inputs):
+            self.noted = super().forward(inputs)
+            both_have_noted.wait(30)
+            return self.noted
+
+    model, inputs, both_have_noted = Noting(3, 2), torch.randn(4, 3), threading.Barrier(2)
+    vars(model)[IS_MODEL] = True
+    speed_up([model], torch.device("cpu"), bfloat16=True, compiled=False)
+
+    def loss(module, samples):
+        return (module(samples) * samples[:, :2]).mean(), {}
+
+    plan = gradients.Plan(2, 2)
+    found, _ = gradients.compute(model, [model.bias], loss, inputs, torch.arange(4), plan)
+    torch.testing.assert_close(found, [inputs[:, :2].mean(0) / 2], atol=0.02, rtol=0)
+    assert not hasattr(model, "noted")
+
+
+@pytest.mark.parametrize(
+    ("env", "model", "expected"),
+    [
+        ("CartPole-v1", {"fcnet_hiddens": [64, 64]}, [1]),
+        ("CartPole-v1", {"fcnet_hiddens": [256, 256]}, []),
+        ("procgen_env_wrapper", {"conv_filters": [[4, 8, 8], [4, 8, 1]]}, []),
+    ],
+)
+def test_only_a_small_dense_network_computes_on_one_thread(monkeypatch, env, model, expected):
+    loop, counts = Loop(make_trial(env, model=model)), []
+    monkeypatch.setattr(cpu, "_threads", 2)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    loop.algorithm._speed_up()
+    assert counts == expected
+    assert cpu.threads() == 2

@@ -309,6 +309,8 @@ def main(command: str | None = None, workspace: Path | None = None) -> None:
     apply_ray_settings()
     # Idle torch threads would otherwise spin on the cores that the games need in their turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # In Ray's workers, malloc then asks for huge pages, which make a convolution's memory cheaper.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     use_workspace(workspace or around(Path.cwd()))
     try:
         app([*filter(None, [command]), *sys.argv[1:]], prog_name="procgen-kit")

@@ -15,6 +15,8 @@ class Machine:
     """In bytes, where a trial's own process runs."""
     cpus_per_node: int | None = None
     """In a cluster, those of the smallest node."""
+    has_bfloat16: bool = False
+    """Whether its CPUs are known to multiply `bfloat16` themselves."""
 
 
 def _learners(config: SamplingConfig) -> int:
@@ -120,11 +122,13 @@ def _fit_speed_ups(trial: Trial, machine: Machine) -> Trial:
     config = trial.config
     acts_on_gpu = config.num_gpus_per_learner and not _learners(config)
     acts_on_gpu = config.num_gpus_per_env_runner if config.num_env_runners else acts_on_gpu
-    idle = [] if gpus_needed(config) else ["mixed_precision", "torch_compile"]
+    has_gpu = gpus_needed(config)
+    idle = [] if has_gpu or machine.has_bfloat16 else ["mixed_precision"]
+    idle += [] if has_gpu else ["torch_compile"]
     idle += [] if acts_on_gpu else ["cuda_graphs", "overlap_inference"]
     if not (idle := [key for key in idle if getattr(config, key, False)]):
         return trial
-    notice = f"Turned off, since no GPU does that work: {', '.join(idle)}."
+    notice = f"Turned off, for want of hardware that gains from it: {', '.join(idle)}."
     return trial.with_config(notice, **dict.fromkeys(idle, False))
 
 

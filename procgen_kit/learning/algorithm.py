@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from procgen_kit import cpu
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
@@ -30,7 +31,10 @@ def speed_up_for(
     config: SamplingConfig, modules: Iterable[torch.nn.Module], device: torch.device
 ) -> None:
     if isinstance(config, LearningConfig):
-        speed_up(modules, device, config.mixed_precision, config.torch_compile)
+        modules, is_gpu = torch.nn.ModuleList(modules), device.type == "cuda"
+        cpu.suit_threads_to(modules)
+        bfloat16 = config.mixed_precision and (is_gpu or cpu.has_bfloat16())
+        speed_up(modules, device, bfloat16, config.torch_compile and is_gpu)
 
 
 class Algorithm(ABC, Generic[ConfigT, PolicyT]):

@@ -1,6 +1,5 @@
 """Keeping a GPU busy. This needs only torch and NumPy, and on a CPU computes the same."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,16 +32,21 @@ def speed_up(
     """Changes how their models compute, but not the weights."""
     for model in nn.ModuleList(modules).modules():
         if vars(model).pop(IS_MODEL, False):
-            forward: Any = model.forward
             if bfloat16:
-                forward = functools.partial(_in_bfloat16, forward, device.type)
-            if bfloat16 or compiled:
-                vars(model)["forward"] = torch.compile(forward) if compiled else forward
+                model.__class__ = _in_bfloat16(type(model), device.type)
+            if compiled:
+                vars(model)["forward"] = torch.compile(model.forward)
 
 
-def _in_bfloat16(forward: Callable[[Tree], Tensor], device_type: str, inputs: Tree) -> Tensor:
-    with torch.autocast(device_type, torch.bfloat16, cache_enabled=False):  # A graph cannot cache.
-        return forward(inputs).float()
+def _in_bfloat16(kind: Any, device_type: str) -> type:
+    """A subclass, so that each lane's replica of a model still calls its own `forward`."""
+
+    def forward(self: nn.Module, inputs: Tree) -> Any:
+        # A recorded graph cannot use the cache.
+        with torch.autocast(device_type, torch.bfloat16, cache_enabled=False):
+            return kind.forward(self, inputs).float()
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def _staging(like: Tensor, device: torch.device) -> Tensor:

@@ -34,8 +34,7 @@ class DenseLearner(TorchLearner):
         self._saves_buffers = trial.experiment.checkpoint_buffers
         self.policy = self.module[DEFAULT_MODULE_ID].policy
         self.algorithm = trial.algorithm(trial.config, self.policy, self.device)
-        if self.device.type == "cuda":
-            self.algorithm._speed_up()
+        self.algorithm._speed_up()
 
     def _make_modules_ddp_if_necessary(self) -> None:
         """DDP would see only one forward method. The Optimizer sums the gradients itself."""

@@ -76,8 +76,7 @@ class DenseEnvRunner(EnvRunner):
         env = trial.make_guarded_env(seeds, guard)
         if self.policy is None:
             self.policy = trial.make_policy(env.observation_space, env.action_space).to(self.device)
-            if self.device.type == "cuda":
-                speed_up_for(trial.config, [self.policy], self.device)
+            speed_up_for(trial.config, [self.policy], self.device)
         callbacks = load_callbacks()
         player = Player(env, self.policy, trial.config, self.device, callbacks, first)
         return sampler_class(trial.config)(player, callbacks, guard)

@@ -25,10 +25,13 @@ def this_machine() -> Machine:
     from ray._common.utils import get_system_memory
     from ray._private.utils import get_num_cpus
 
+    from procgen_kit.cpu import has_bfloat16
+
     cpus = get_num_cpus()
     if hasattr(os, "sched_getaffinity"):
         cpus = min(cpus, len(os.sched_getaffinity(0)))
-    return Machine(max(1, int(cpus)), torch.cuda.device_count(), get_system_memory())
+    gpus, memory = torch.cuda.device_count(), get_system_memory()
+    return Machine(max(1, int(cpus)), gpus, memory, has_bfloat16=has_bfloat16())
 
 
 def object_store_room() -> int:
