@@ -35,8 +35,14 @@ def take(tree: Tree, index: Any) -> Tree:
 
 
 def take_rows(tree: Tree, rows: torch.Tensor) -> Tree:
-    """`take` for tensors and a vector of row numbers. It copies whole rows, which is faster."""
-    return tree_map(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), tree)
+    """`take` for a vector of row numbers. It copies a tensor's rows whole, which is faster."""
+
+    def take_from(array: Any) -> Any:
+        if not torch.is_tensor(array) or array.ndim == 1 or array.device.type != "cpu":
+            return array[rows]
+        return array.index_select(0, rows.where(rows >= 0, rows + len(array)))
+
+    return tree_map(take_from, tree)
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:

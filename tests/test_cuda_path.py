@@ -1,5 +1,6 @@
 """What keeps a GPU busy. All that a CPU can show is also tested on one."""
 
+import pickle
 import sys
 
 import numpy as np
@@ -68,6 +69,12 @@ def test_a_faster_model_keeps_its_weights_and_nearly_its_outputs(device, key):
     assert kinds == [torch.bfloat16] * (key == "mixed_precision")
     torch.testing.assert_close(fast.policy.state_dict(), plain.policy.state_dict())
     assert np.isfinite(fast.train(2)["total_loss"])
+
+
+def test_a_model_in_mixed_precision_can_be_pickled_and_called_by_keyword():
+    model, seen = Loop(make_trial(**SMALL_PPO)).policy.encoder, torch.randn(8, 4)
+    speed_up([model], torch.device("cpu"), bfloat16=True, compiled=False)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(observations=seen), model(seen))
 
 
 def test_compilation_reaches_the_model(monkeypatch):

@@ -107,6 +107,15 @@ def test_changed_code_or_rules_make_a_new_grade(workspace):
     assert len({*names, Entry.of(file, rules(), None).name}) == 3
 
 
+def test_an_upgrade_does_not_rename_a_grade(tmp_path):
+    def name(**config):
+        file = write_experiments(tmp_path, a=experiment("procgen_env_wrapper", **config))
+        return Entry.of(file, rules(), "a commit").name
+
+    assert name() == "a-sample-efficiency-d6ca0d42", "a new key belongs in _LATER_DEFAULTS"
+    assert name(muon=True) != name()
+
+
 def test_no_wrapper_inflates_the_score(workspace):
     write(workspace / "envs/cheats.py", CHEATS)
     honest, rich, choosy = (

@@ -13,6 +13,7 @@ from procgen_kit.learning import gradients
 from procgen_kit.learning.devices import IS_MODEL, speed_up
 from procgen_kit.learning.distributions import distribution_for
 from procgen_kit.learning.normalizers import RewardScaler, RunningMoments, ValueHead
+from procgen_kit.trees import take, take_rows
 
 
 @pytest.fixture(autouse=True)
@@ -179,3 +180,9 @@ def test_only_a_small_dense_network_computes_on_one_thread(monkeypatch, env, mod
     loop.algorithm._speed_up()
     assert counts == expected
     assert cpu.threads() == 2
+
+
+def test_rows_are_taken_as_indexing_takes_them():
+    data = {"frames": torch.randn(5, 2, 3), "flat": torch.arange(5), "array": np.eye(5)}
+    rows = torch.tensor([3, -1, 0, 3])
+    torch.testing.assert_close(take_rows(data, rows), take(data, rows))

@@ -4,6 +4,7 @@ from helpers import SMALL_PPO, Loop, make_trial, saved_and_loaded
 from torch import nn
 
 from procgen_kit.api import LearningConfig, Optimizer
+from procgen_kit.errors import collecting_notices
 from procgen_kit.learning import muon
 
 
@@ -70,3 +71,11 @@ def test_adam_can_take_over_from_a_checkpoint(tmp_path):
     second.algorithm.optimizer.lr = 1e-3
     changes(second.policy, still, second.algorithm.optimizer)
     assert 0 < (weight - before).abs().max() < 3e-3
+
+
+def test_weights_of_an_unknown_layout_stay_with_adam_and_the_user_is_told():
+    network = nn.Sequential(nn.Conv2d(16, 16, 3))
+    network.ensemble = nn.Parameter(torch.zeros(16, 16, 16))
+    with collecting_notices() as notices:
+        assert muon.suited(network) == {network[0].weight}
+    assert "stay with Adam" in notices[0]

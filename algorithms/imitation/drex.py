@@ -39,7 +39,7 @@ class DREXConfig(RankingOptions, PPOConfig):
     clone_updates: PositiveInt = 1000
     """Gradient steps of behaviour cloning, after the first batch."""
     clone_lr: PositiveFloat = 1e-3
-    """Adam's rate in those. Their minibatches are of `minibatch_size`."""
+    """The learning rate in those. Their minibatches are of `minibatch_size`."""
     noise_levels: list[Fraction] = Field([0, 0.25, 0.5, 0.75, 1], min_length=2)
     """The clone then plays with these chances of a random action, one to each env in turn."""
     ranking_timesteps: PositiveInt = 20_000

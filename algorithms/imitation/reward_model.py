@@ -38,7 +38,7 @@ class RewardModelOptions(WithoutEnvReward):
     """Goes before the learner's config among the bases."""
 
     reward_lr: PositiveFloat = 1e-3
-    """Adam's rate for the reward's network, which is a copy of `model`."""
+    """The learning rate of the reward's network, which is a copy of `model`."""
     reward_weight_decay: NonNegativeFloat = 0
     """Its weight decay."""
     reward_batch_size: PositiveInt = 128

@@ -14,7 +14,7 @@ from procgen_kit import cpu
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
-from procgen_kit.learning.devices import speed_up
+from procgen_kit.learning.devices import has_bfloat16, speed_up
 from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler, clipped
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Policy, Task
@@ -31,10 +31,10 @@ def speed_up_for(
     config: SamplingConfig, modules: Iterable[torch.nn.Module], device: torch.device
 ) -> None:
     if isinstance(config, LearningConfig):
-        modules, is_gpu = torch.nn.ModuleList(modules), device.type == "cuda"
-        cpu.suit_threads_to(modules)
-        bfloat16 = config.mixed_precision and (is_gpu or cpu.has_bfloat16())
-        speed_up(modules, device, bfloat16, config.torch_compile and is_gpu)
+        networks = torch.nn.ModuleList(modules)
+        cpu.suit_threads_to(networks)
+        bfloat16 = config.mixed_precision and has_bfloat16(device)
+        speed_up(networks, device, bfloat16, config.torch_compile and device.type == "cuda")
 
 
 class Algorithm(ABC, Generic[ConfigT, PolicyT]):

@@ -130,13 +130,13 @@ class LearningConfig(SamplingConfig):
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
-    """Adam's rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
+    """The rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
     lr_on_plateau: PlateauOptions | None = None
     """Lower the learning rate whenever the return stops rising."""
     weight_decay: NonNegativeFloat = 0
     """Above 0, the optimiser is AdamW."""
     muon: bool = False
-    """Train weight matrices and kernels by Muon, and only the rest by Adam. Both follow `lr`."""
+    """Train matrices and torch's kernels by Muon, and only the rest by Adam. Both follow `lr`."""
     adam_epsilon: PositiveFloat = 1e-8
     """Added to the denominator of Adam's step."""
     grad_clip: PositiveFloat | None = None

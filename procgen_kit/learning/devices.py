@@ -1,11 +1,14 @@
 """Keeping a GPU busy. This needs only torch and NumPy, and on a CPU computes the same."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from procgen_kit import cpu
 from procgen_kit.errors import RunError
 from procgen_kit.trees import Tree, to_tensors, tree_map
 
@@ -26,27 +29,37 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" or cpu.has_bfloat16()
+
+
 def speed_up(
     modules: Iterable[nn.Module], device: torch.device, bfloat16: bool, compiled: bool
 ) -> None:
     """Changes how their models compute, but not the weights."""
     for model in nn.ModuleList(modules).modules():
         if vars(model).pop(IS_MODEL, False):
-            if bfloat16:
-                model.__class__ = _in_bfloat16(type(model), device.type)
-            if compiled:
-                vars(model)["forward"] = torch.compile(model.forward)
+            forward: Any = InBfloat16(model.forward, device.type) if bfloat16 else model.forward
+            if bfloat16 or compiled:
+                vars(model)["forward"] = torch.compile(forward) if compiled else forward
 
 
-def _in_bfloat16(kind: Any, device_type: str) -> type:
-    """A subclass, so that each lane's replica of a model still calls its own `forward`."""
+@dataclass(frozen=True)
+class InBfloat16:
+    """Stands in for a model's `forward`."""
 
-    def forward(self: nn.Module, inputs: Tree) -> Any:
+    forward: Callable[..., Tensor]
+    device_type: str
+
+    def __call__(self, *inputs: Tree, **named: Tree) -> Tensor:
         # A recorded graph cannot use the cache.
-        with torch.autocast(device_type, torch.bfloat16, cache_enabled=False):
-            return kind.forward(self, inputs).float()
+        with torch.autocast(self.device_type, torch.bfloat16, cache_enabled=False):
+            return self.forward(*inputs, **named).float()
 
-    return type(kind.__name__, (kind,), {"forward": forward})
+    def for_replica(self, model: nn.Module, replica: nn.Module) -> "InBfloat16":
+        if not isinstance(self.forward, MethodType) or self.forward.__self__ is not model:
+            return self
+        return replace(self, forward=MethodType(self.forward.__func__, replica))
 
 
 def _staging(like: Tensor, device: torch.device) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit import cpu, interruption
+from procgen_kit.learning.devices import InBfloat16
 from procgen_kit.trees import Tree, take_rows
 
 Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
@@ -137,6 +138,8 @@ def _replica(module: nn.Module) -> nn.Module:
     replica._modules = {
         name: None if child is None else _replica(child) for name, child in module._modules.items()
     }
+    if isinstance(forward := vars(module).get("forward"), InBfloat16):
+        vars(replica)["forward"] = forward.for_replica(module, replica)
     return replica
 
 

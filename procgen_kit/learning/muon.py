@@ -7,7 +7,9 @@ torch's own takes no convolution's kernel.
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from procgen_kit.errors import notify
 
 _MOMENTUM = 0.9
 _ADAMS_STEP = 0.2
@@ -15,11 +17,20 @@ _ADAMS_STEP = 0.2
 _FEWEST_DIRECTIONS = 16
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)
 _ROUNDS = 5
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def suits(weight: Tensor) -> bool:
+def suited(network: nn.Module) -> set[Tensor]:
     """Matrices and kernels, but not narrow ones such as a value head."""
-    return weight.ndim > 1 and min(len(weight), weight[0].numel()) >= _FEWEST_DIRECTIONS
+    kernels = {layer.weight for layer in network.modules() if isinstance(layer, _CONVOLUTIONS)}
+    if any(weight.ndim > 2 and weight not in kernels for weight in network.parameters()):
+        notify("config.muon: stacked weights and Keras's kernels stay with Adam.")
+    return {
+        weight
+        for weight in network.parameters()
+        if weight.ndim == 2 or weight in kernels
+        if min(weight.flatten(1).shape) >= _FEWEST_DIRECTIONS
+    }
 
 
 def direction(gradient: Tensor, momentum: Tensor, precision: torch.dtype) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from procgen_kit.learning import gradients, muon, peers
 from procgen_kit.learning.config import LearningConfig
+from procgen_kit.learning.devices import has_bfloat16
 from procgen_kit.learning.gradients import Loss, Plan
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.trees import Tree, leaves
@@ -29,9 +30,9 @@ class Optimizer:
         self._first, self._second = (
             list(map(torch.zeros_like, self._parameters)) for _ in range(2)
         )
-        takes_muon = [config.muon and muon.suits(parameter) for parameter in self._parameters]
-        self._by_muon = [at for at, takes in enumerate(takes_muon) if takes]
-        self._by_adam = [at for at, takes in enumerate(takes_muon) if not takes]
+        for_muon = muon.suited(module) if config.muon else set()
+        self._by_muon = [at for at, each in enumerate(self._parameters) if each in for_muon]
+        self._by_adam = [at for at, each in enumerate(self._parameters) if each not in for_muon]
         self._layers = list(module.modules())
         self._has_own_train = any(type(each).train is not nn.Module.train for each in self._layers)
         self._plans: dict[tuple[Any, int], Plan] = {}
@@ -109,7 +110,8 @@ class Optimizer:
         )
 
     def _muon(self, sums: list[Tensor]) -> None:
-        precision = torch.bfloat16 if self._config.mixed_precision else torch.float32
+        is_mixed = self._config.mixed_precision and has_bfloat16(sums[0].device)
+        precision = torch.bfloat16 if is_mixed else torch.float32
         kept = 1 - self.lr * self._config.weight_decay
         for at in self._by_muon:
             step = muon.direction(sums[at], self._first[at], precision)
