@@ -12,7 +12,7 @@ Tree: TypeAlias = Any
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each array of `tree`, beside the matching arrays of `others`."""
     if isinstance(tree, dict):
-        if not others:  # The same, in half the time, which shows beside a small network.
+        if not others:  # The common case, without gathering an empty list for each key.
             return {key: tree_map(function, value) for key, value in tree.items()}
         return {
             key: tree_map(function, value, *[other[key] for other in others])
