@@ -31,18 +31,15 @@ def leaves(tree: Tree) -> list[Any]:
 
 def take(tree: Tree, index: Any) -> Tree:
     """`array[index]` for each array."""
-    return tree_map(lambda array: array[index], tree)
+    is_vector = isinstance(index, torch.Tensor) and index.ndim == 1 and index.dtype == torch.int64
+    if not (is_vector and index.is_cpu and bool((index >= 0).all())):
+        return tree_map(lambda array: array[index], tree)
 
+    def whole_rows(array: Any) -> Any:  # Several times faster for frames.
+        is_suited = isinstance(array, torch.Tensor) and array.is_cpu
+        return array.index_select(0, index) if is_suited else array[index]
 
-def take_rows(tree: Tree, rows: torch.Tensor) -> Tree:
-    """`take` for a vector of row numbers. It copies a tensor's rows whole, which is faster."""
-
-    def take_from(array: Any) -> Any:
-        if not torch.is_tensor(array) or array.ndim == 1 or array.device.type != "cpu":
-            return array[rows]
-        return array.index_select(0, rows.where(rows >= 0, rows + len(array)))
-
-    return tree_map(take_from, tree)
+    return tree_map(whole_rows, tree)
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:

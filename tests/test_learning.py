@@ -13,7 +13,7 @@ from procgen_kit.learning import gradients
 from procgen_kit.learning.devices import IS_MODEL, speed_up
 from procgen_kit.learning.distributions import distribution_for
 from procgen_kit.learning.normalizers import RewardScaler, RunningMoments, ValueHead
-from procgen_kit.trees import take, take_rows
+from procgen_kit.trees import take
 
 
 @pytest.fixture(autouse=True)
@@ -182,7 +182,8 @@ def test_only_a_small_dense_network_computes_on_one_thread(monkeypatch, env, mod
     assert cpu.threads() == 2
 
 
-def test_rows_are_taken_as_indexing_takes_them():
+@pytest.mark.parametrize("rows", [[3, 0, 3], [3, -1], [True, False, True, False, False], [[1, 2]]])
+def test_rows_are_taken_as_indexing_takes_them(rows):
     data = {"frames": torch.randn(5, 2, 3), "flat": torch.arange(5), "array": np.eye(5)}
-    rows = torch.tensor([3, -1, 0, 3])
-    torch.testing.assert_close(take_rows(data, rows), take(data, rows))
+    index = torch.tensor(rows)
+    torch.testing.assert_close(take(data, index), {k: v[index] for k, v in data.items()})

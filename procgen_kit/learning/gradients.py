@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from procgen_kit import cpu, interruption
 from procgen_kit.learning.devices import InBfloat16
-from procgen_kit.trees import Tree, take_rows
+from procgen_kit.trees import Tree, take
 
 Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
 """`loss(module, samples)` returns the mean loss over the samples, and means to report."""
@@ -48,7 +48,7 @@ def make_plan(module: nn.Module, loss: Loss, data: Tree, rows: Tensor, size: int
         return Plan(size or len(rows), 1)
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
-        few, more = (_saved_bytes(module, loss, take_rows(data, rows[:count])) for count in (2, 4))
+        few, more = (_saved_bytes(module, loss, take(data, rows[:count])) for count in (2, 4))
         # Lanes would draw from the one generator in no fixed order.
         is_random = not torch.equal(before, torch.get_rng_state())
     per_sample = max(1, (more - few) // 2)
@@ -66,7 +66,7 @@ def compute(
         total: tuple[list[Tensor], dict[str, Tensor]] | None = None
         for piece in lane.tensor_split(-(-len(lane) // plan.micro_batch_size)):
             gradients, report = of_whole(
-                replica, parameters, loss, take_rows(data, piece), len(piece) / len(rows)
+                replica, parameters, loss, take(data, piece), len(piece) / len(rows)
             )
             total = _add(
                 total, (own(gradients, parameters) if total is None else gradients, report)
