@@ -244,3 +244,8 @@ def test_a_number_in_quotes_is_a_number():
     assert make_trial(stop={"timesteps_total": "8e6"}, lr="1e-3") == make_trial(
         stop={"timesteps_total": 8_000_000}, lr=0.001
     )
+
+
+def test_a_falling_rate_needs_a_budget():
+    with pytest.raises(InputError, match="lr_final_factor: needs an end"):
+        make_trial(stop={"episode_reward_mean": 100}, lr_final_factor=0)

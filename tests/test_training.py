@@ -157,3 +157,22 @@ def test_the_same_seed_gives_the_same_weights(tmp_path):
     kit("train", "-f", file, "--local-dir", tmp_path)
     torch.testing.assert_close(weights("a"), weights("b"), atol=0, rtol=0)
     assert not torch.equal(weights("a")["action_head.weight"], weights("c")["action_head.weight"])
+
+
+def test_the_rate_falls_with_whichever_budget_is_nearest_its_end(tmp_path):
+    config = SMALL_PPO | {"lr": 1e-3, "lr_final_factor": 0.2}
+    stop = {"timesteps_total": 4 * config["train_batch_size"], "time_total_s": 600_000}
+    file = write_experiments(
+        tmp_path,
+        steps=experiment(stop=stop, **config),
+        seconds=experiment(stop={"timesteps_total": 1e12, "time_total_s": 10}, **config),
+    )
+    kit("train", "-f", file, "--local-dir", tmp_path, "--no-mlflow")
+
+    def rates(name):
+        return [row["learners"]["default_policy"].get("lr") for row in results(tmp_path / name)]
+
+    assert rates("steps") == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4], rel=1e-3)
+    ends = [row["time_total_s"] for row in results(tmp_path / "seconds")]
+    for rate, began, ended in zip(rates("seconds"), [0, *ends], ends, strict=False):
+        assert rate is None or began <= (1 - rate / 1e-3) / 0.8 * 10 <= ended

@@ -8,6 +8,8 @@ from procgen_kit.errors import InputError, suggest
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.options import as_mapping, unquoted
 
+BUDGETS = ("timesteps_total", "time_total_s", "training_iteration")
+"""The keys that tell how much of a run is left."""
 _COUNTS = ("timesteps_total", "training_iteration", "episodes_total")
 _MEANS = ("episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean")
 _KEYS: tuple[str, ...] = (*_COUNTS, "time_total_s", *_MEANS)
@@ -42,3 +44,9 @@ def reached(stop: Mapping[str, float], result: Mapping[str, Any]) -> str | None:
     return next(
         (k for k, mark in stop.items() if flat.get(k) is not None and flat[k] >= mark), None
     )
+
+
+def share_spent(stop: Mapping[str, float], *used: float) -> float:
+    """From 0 to 1, of whichever budget is nearest its end. `used` follows `BUDGETS`."""
+    shares = (each / stop.get(key, math.inf) for key, each in zip(BUDGETS, used, strict=True))
+    return min(1, max(shares))

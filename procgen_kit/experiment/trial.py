@@ -18,7 +18,7 @@ from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
 from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
-from procgen_kit.experiment.stop import parse_stop
+from procgen_kit.experiment.stop import BUDGETS, parse_stop
 from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
@@ -237,6 +237,12 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     for key in experiment.stop:
         if key.startswith("evaluation/") and not config.evaluation_interval:
             raise InputError(f"stop.{key}: is never reached without config.evaluation_interval.")
+    if getattr(config, "lr_final_factor", None) not in (None, 1) and not (
+        experiment.stop.keys() & BUDGETS
+    ):
+        raise InputError(
+            f"config.lr_final_factor: needs an end to fall towards: stop.{' or '.join(BUDGETS)}."
+        )
     trial = _with_whole_batch(Trial(name, experiment, config))
     if config.evaluation_config:
         check_rollout_keys(config.evaluation_config, "config.evaluation_config")

@@ -20,7 +20,7 @@ from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.submission.checks import SECONDS, STEPS
 
 TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}
-_LATER_DEFAULTS = [("muon", False)]
+_LATER_DEFAULTS = [("muon", False), ("lr_final_factor", 1)]
 _NOT_CODE = ("procgen_kit", "tests", "benchmarks", "site-packages")
 STANDARD_GAME: dict[str, Any] = {
     "distribution_mode": "easy",

@@ -55,6 +55,7 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         self.device = device
         self.timesteps = 0
         """Game steps played before the batch in hand. Schedules follow this."""
+        self._share_spent = 0.0
         self._timings: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
 
     @property
@@ -172,7 +173,8 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
             self._plateau.note(mean_return, timesteps, *limits)
 
     def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
-        batch, config, factor = batch.to(self.device), self.config, self._plateau.factor
+        batch, config = batch.to(self.device), self.config
+        factor = self._plateau.factor * (1 - self._share_spent * (1 - config.lr_final_factor))
         for optimizer in self._parts(Optimizer).values():
             optimizer.lr = factor * value_at(optimizer._schedule, timesteps)
         figures = {"lr": factor * value_at(config.lr, timesteps)}

@@ -131,6 +131,8 @@ class LearningConfig(SamplingConfig):
     """The discount."""
     lr: Schedule = 5e-5
     """The rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
+    lr_final_factor: Fraction = 1
+    """The rate falls in a straight line to this share of `lr` as the run nears its `stop`."""
     lr_on_plateau: PlateauOptions | None = None
     """Lower the learning rate whenever the return stops rising."""
     weight_decay: NonNegativeFloat = 0

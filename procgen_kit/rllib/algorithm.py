@@ -12,6 +12,7 @@ from torch import Tensor
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError, report
+from procgen_kit.experiment.stop import share_spent
 from procgen_kit.learning.batch import Batch, chain, join
 from procgen_kit.rllib.config import DenseConfig
 from procgen_kit.rllib.job import Job
@@ -122,8 +123,11 @@ class DenseAlgorithm(KeptRun):
 
     def _learn(self, batch: Batch, timesteps: int) -> None:
         sent, seconds = batch if self._local_learner else ray.put(batch), self.keeper.seconds_left
+        spent = share_spent(self.trial.stop, timesteps, self.keeper.seconds, self.iteration)
         self._figures = self._on_learners(
-            lambda learner: learner.update(batch=sent, timesteps=timesteps, seconds_left=seconds)
+            lambda learner: learner.update(
+                batch=sent, timesteps=timesteps, seconds_left=seconds, share_spent=spent
+            )
         )
 
     def _sample(self) -> list[Sample]:

@@ -39,8 +39,11 @@ class DenseLearner(TorchLearner):
     def _make_modules_ddp_if_necessary(self) -> None:
         """DDP would see only one forward method. The Optimizer sums the gradients itself."""
 
-    def update(self, *, batch: Any, timesteps: int, seconds_left: float) -> dict[str, float]:
+    def update(
+        self, *, batch: Any, timesteps: int, seconds_left: float, share_spent: float
+    ) -> dict[str, float]:
         interruption.allow_seconds(seconds_left)
+        self.algorithm._share_spent = share_spent
         if isinstance(batch, ray.ObjectRef):
             batch = ray.get(batch)
         try:

@@ -36,7 +36,7 @@ _NOT_FOR_FILES = {
 _OURS_ALONE = (
     *("adam_epsilon", "micro_batch_size", "normalize_rewards", "normalize_rewards_gamma"),
     *("lr_on_plateau", "weight_decay", "muon", "curiosity", "encoder_from", "policy_from"),
-    *("mixed_precision", "torch_compile", "cuda_graphs", "overlap_inference"),
+    *("mixed_precision", "torch_compile", "cuda_graphs", "overlap_inference", "lr_final_factor"),
 )
 _KEEP_OUR_DEFAULT = {"model", "env_config", "evaluation_config", "num_cpus_per_learner", "seed"}
 
