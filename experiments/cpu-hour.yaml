@@ -2,7 +2,7 @@
 # docs/benchmarks.md has its scores, and what else was tried.
 
 cpu-hour:
-  env: procgen_env_wrapper
+  env: stacked_procgen_env
   run: PPO
   stop:
     time_total_s: 3600
@@ -16,10 +16,14 @@ cpu-hour:
       distribution_mode: easy
       num_levels: 0
       reduced_actions: true
+      num_frames: 2
+      frame_difference: true
 
-    # A fifth of the IMPALA CNN's arithmetic, and one epoch instead of three.
+    # A quarter of the IMPALA CNN's arithmetic, and one epoch instead of three.
     model:
       custom_model: impala_cnn_compact
+      custom_model_config:
+        global_pooling: true
     num_epochs: 1
     mixed_precision: true  # On a CPU that lacks bfloat16 it is turned off, with a note.
 
@@ -28,15 +32,20 @@ cpu-hour:
     train_batch_size: 4096
     minibatch_size: 512
     muon: true
-    lr: 2.0e-3
+    lr: 3.0e-3
+    lr_final_factor: 0  # By the clock, so it suits any machine and any time_total_s.
+    weight_decay: 0.05
     adam_epsilon: 1.0e-5
     grad_clip: 0.5
 
     gamma: 0.99
-    lambda: 0.9
+    lambda: 0.95
     normalize_rewards: true
     clip_param: 0.2
     vf_clip_param: null
     vf_loss_coeff: 0.5
     entropy_coeff: 0.01
     kl_coeff: 0.0
+
+    evaluation_config:
+      temperature: 0.5

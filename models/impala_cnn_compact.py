@@ -13,6 +13,8 @@ _TYPICAL_PIXEL, _TYPICAL_DEVIATION = 0.4, 0.25
 class CompactOptions(ImpalaWidths):
     channels: list[PositiveInt] = Field(default=[16, 32, 64], min_length=1)
     """The width of each stage. The first quarters the height and width, and the rest halve them."""
+    global_pooling: bool = False
+    """Average each channel over the image before the head, as in Impoola (Trumpp et al., 2025)."""
 
 
 @register_model("impala_cnn_compact", CompactOptions)
@@ -31,8 +33,12 @@ class CompactCNN(nn.Module):
         for wider in later:
             layers += [nn.Conv2d(channels, wider, 3, padding=1), pool, ResidualBlock(wider)]
             height, width, channels = (height + 1) // 2, (width + 1) // 2, wider
+        layers.append(nn.ReLU())
+        if options.global_pooling:
+            layers.append(nn.AdaptiveAvgPool2d(1))
+            height = width = 1
         head = nn.Linear(channels * height * width, options.hidden_size)
-        self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), head, nn.ReLU())
+        self.layers = nn.Sequential(*layers, nn.Flatten(), head, nn.ReLU())
         start_as_tensorflow_does(self)
 
     def forward(self, frames: Tensor) -> Tensor:

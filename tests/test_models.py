@@ -34,6 +34,19 @@ def test_the_compact_impala_cnn_needs_a_fifth_of_the_arithmetic():
     assert flops("impala_cnn_compact") / flops("impala_cnn_torch") == pytest.approx(0.2, abs=0.02)
 
 
+def test_with_global_pooling_the_compact_cnn_sees_a_thing_alike_in_two_places():
+    frames = torch.zeros(2, 256, 256, 3, dtype=torch.uint8)
+    frames[0, 112:116, 112:116] = frames[1, 128:132, 128:132] = 255
+
+    def gap(pooling):
+        model = {"custom_model": "impala_cnn_compact", "global_pooling": pooling}
+        here, there = policy(model, spaces.Box(0, 255, (256, 256, 3), np.uint8)).encoder(frames)
+        return (here - there).abs().max()
+
+    assert gap(True) < 1e-5
+    assert gap(False) > 1e-3
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 3), (64, 64, 12), (45, 70, 1)])
 @pytest.mark.parametrize(
     ("model", "width"),
