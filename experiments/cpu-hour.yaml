@@ -19,7 +19,7 @@ cpu-hour:
       num_frames: 2
       frame_difference: true
 
-    # A quarter of the IMPALA CNN's arithmetic, and one epoch instead of three.
+    # A fifth of the IMPALA CNN's arithmetic, and one epoch instead of three.
     model:
       custom_model: impala_cnn_compact
       custom_model_config:
