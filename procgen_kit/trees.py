@@ -32,12 +32,13 @@ def leaves(tree: Tree) -> list[Any]:
 def take(tree: Tree, index: Any) -> Tree:
     """`array[index]` for each array."""
     is_vector = isinstance(index, torch.Tensor) and index.ndim == 1 and index.dtype == torch.int64
-    if not (is_vector and index.is_cpu and bool((index >= 0).all())):
+    if not (is_vector and index.is_cpu):
         return tree_map(lambda array: array[index], tree)
 
     def whole_rows(array: Any) -> Any:  # Several times faster for frames.
-        is_suited = isinstance(array, torch.Tensor) and array.is_cpu
-        return array.index_select(0, index) if is_suited else array[index]
+        if not isinstance(array, torch.Tensor) or array.ndim == 1 or not array.is_cpu:
+            return array[index]
+        return array.index_select(0, index.where(index >= 0, index + len(array)))
 
     return tree_map(whole_rows, tree)
 
