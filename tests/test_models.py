@@ -35,12 +35,13 @@ def test_the_compact_impala_cnn_needs_a_fifth_of_the_arithmetic():
 
 
 def test_with_global_pooling_the_compact_cnn_sees_a_thing_alike_in_two_places():
-    frames = torch.zeros(2, 256, 256, 3, dtype=torch.uint8)
-    frames[0, 112:116, 112:116] = frames[1, 128:132, 128:132] = 255
+    # So large that no feature sees both the thing and the padding at the border.
+    frames = torch.zeros(2, 384, 384, 3, dtype=torch.uint8)
+    frames[0, 176:180, 176:180] = frames[1, 192:196, 192:196] = 255
 
     def gap(pooling):
         model = {"custom_model": "impala_cnn_compact", "global_pooling": pooling}
-        here, there = policy(model, spaces.Box(0, 255, (256, 256, 3), np.uint8)).encoder(frames)
+        here, there = policy(model, spaces.Box(0, 255, (384, 384, 3), np.uint8)).encoder(frames)
         return (here - there).abs().max()
 
     assert gap(True) < 1e-5
