@@ -122,10 +122,11 @@ class Matching(Simulator):
     ids=str,
 )
 def test_learns_in_each_kind_of_action_space(space):
-    loop = ppo(Matching(space), lr=0.02, num_epochs=4, kl_coeff=0, model={"fcnet_hiddens": [32]})
+    # At a rate of 0.02 a narrow Gaussian overshoots, and rounding decides where the run ends.
+    loop = ppo(Matching(space), lr=0.005, num_epochs=4, kl_coeff=0, model={"fcnet_hiddens": [32]})
     loop.train()
     assert loop.mean_return(256) < 0.6
-    loop.train(40)
+    loop.train(60)
     assert loop.mean_return(256) > 0.8
 
 
