@@ -93,6 +93,7 @@ def test_daac_keeps_values_out_of_the_policy_and_predicts_advantages():
     total, figures = loop.algorithm.loss(policy, data)
     assert not reached(total, policy.value_encoder)
     assert reached(figures["advantage_loss"], policy.encoder)
+    assert reached(total, policy.advantage_head)
     assert ["vf_loss" in loop.train() for _ in range(3)] == [True, False, True]
 
 
@@ -123,9 +124,19 @@ def test_drac_keeps_augmented_frames_out_of_the_ratio():
     assert regularised["consistency_loss"] > 1e-4
 
 
+def test_drac_adds_the_disagreement_on_augmented_frames_to_the_loss():
+    loop = Loop(make_trial(run="DrAC", consistency_coeff=1000, **PIXELS))
+    policy, data = loop.policy, loop.algorithm.prepare(loop.sample().batch)
+    plain, _ = loop.algorithm.loss(policy, data)
+    total, figures = loop.algorithm.loss(policy, data | {"augmented": 255 - data["observations"]})
+    assert reached(figures["consistency_loss"], policy.encoder)
+    assert (total - plain).item() == pytest.approx(1000 * figures["consistency_loss"].item(), 1e-3)
+
+
 def test_the_bandit_tries_each_augmentation_and_then_favours_the_best():
     loop = Loop(make_trial(run="UCB-DrAC", **PIXELS))
     assert [loop.train()["augmentation"] for _ in range(4)] == [0, 1, 2, 3]
+    assert loop.algorithm.augmentations == ["color"]
     bandit, arm = Bandit(3, 0.5), 0
     for _ in range(200):
         arm = bandit.choose(float(arm == 1))
@@ -155,6 +166,8 @@ def test_the_games_play_the_levels_that_replay_chooses():
     assert batch.extras["level_seeds"].unique().tolist() == [12]
     only = make_trial(**config | {"env_config": {"num_levels": 1, "start_level": 12}}).make_env([0])
     assert np.array_equal(batch.observations[0, 0], only.reset(np.arange(1))[0])
+    loop.train()
+    assert (loop.algorithm.levels.age == 0).nonzero().tolist() == [[5]]
 
 
 @pytest.mark.parametrize("game", ["fruitbot", "maze", "starpilot", "bossfight", "chaser"])
