@@ -26,7 +26,7 @@ from procgen_kit.learning.policy import Policy, Task, frames_to_float, over_time
 from procgen_kit.learning.returns import explained_variance, generalized_advantages
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.learning.targets import Target
-from procgen_kit.options import FilePath, Options
+from procgen_kit.options import Added, FilePath, Options
 from procgen_kit.plugins.decorators import (
     register_algorithm,
     register_env,
@@ -45,6 +45,7 @@ from procgen_kit.trees import Tree, leaves, take, to_tensors, tree_map
 __all__ = [
     "ActionDistribution",
     "ActorCritic",
+    "Added",
     "AgentSpace",
     "Algorithm",
     "Batch",

@@ -4,6 +4,7 @@ import contextlib
 import os
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -24,6 +25,14 @@ FilePath = Annotated[
     str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
 ]
 """Made absolute, so that it means the same in every process and in a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Added:
+    """Marks an option that release 1 lacked: `pad: Annotated[int, Added(before=4)] = 12`."""
+
+    before: Any
+    """The value, as JSON, that a stored experiment without the key ran with."""
 
 
 class Options(BaseModel):
@@ -84,6 +93,26 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 def option_names(options: type[Options]) -> list[str]:
     """The keys as a file spells them."""
     return [field.alias or name for name, field in options.model_fields.items()]
+
+
+def added_options(options: type[Options]) -> dict[str, Any]:
+    """Return the keys that are marked as `Added`, each with its earlier value."""
+    return {
+        field.alias or name: mark.before
+        for name, field in options.model_fields.items()
+        for mark in field.metadata
+        if isinstance(mark, Added)
+    }
+
+
+def nested_options(options: type[Options]) -> dict[str, type[Options]]:
+    """Return the keys that hold a section of their own, each with that section's class."""
+    return {
+        field.alias or name: nested
+        for name, field in options.model_fields.items()
+        for nested in _leaf_types(field.annotation)
+        if issubclass(nested, Options)
+    }
 
 
 def parse_options(options: type[OptionsT], values: Any, key: str) -> OptionsT:

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -131,7 +132,7 @@ def plan(tmp_path, monkeypatch):
     def call(resume, steps=300, local="a", upload=None, **config):
         trial = make_trial(stop={"timesteps_total": steps}, top={"checkpoint_freq": 1}, **config)
         destination = Destination(str(tmp_path / local), upload, resume)
-        return plan_runs([trial], [trial], destination, warnings.append)[0]
+        return plan_runs([trial], [trial], destination, warnings.append, ExitStack())[0]
 
     call.warnings = warnings
     return call
@@ -172,15 +173,15 @@ def test_a_finished_run_trains_on_only_with_a_raised_stop(plan):
 
 def test_a_run_that_is_going_cannot_be_resumed_beside_itself(tmp_path):
     trials = [make_trial()]
-    plan_runs(trials, trials, Destination(str(tmp_path)), print)
+    plan_runs(trials, trials, Destination(str(tmp_path)), print, ExitStack())
     with pytest.raises(InputError, match="still going"):
-        plan_runs(trials, trials, Destination(str(tmp_path), resume=True), print)
+        plan_runs(trials, trials, Destination(str(tmp_path), resume=True), print, ExitStack())
 
 
 def test_an_unusable_folder_is_bad_input(tmp_path):
     trials, file = [make_trial()], write(tmp_path / "file", "")
     with pytest.raises(InputError, match="results cannot be written"):
-        plan_runs(trials, trials, Destination(str(file)), print)
+        plan_runs(trials, trials, Destination(str(file)), print, ExitStack())
 
 
 def test_another_machine_resumes_from_the_storage_uri(plan, tmp_path):

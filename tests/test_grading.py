@@ -112,7 +112,7 @@ def test_an_upgrade_does_not_rename_a_grade(tmp_path):
         file = write_experiments(tmp_path, a=experiment("procgen_env_wrapper", **config))
         return Entry.of(file, rules(), "a commit").name
 
-    assert name() == "a-sample-efficiency-d6ca0d42", "a new key belongs in _LATER_DEFAULTS"
+    assert name() == "a-sample-efficiency-d6ca0d42", "mark a new option as Added"
     assert name(muon=True) != name()
 
 

@@ -53,7 +53,7 @@ def train(
             with located(source):
                 fitted = prepare(requested, machine)
             show_notices(fitted)
-            runs = plan_runs(requested, fitted, destination, output.notice)
+            runs = plan_runs(requested, fitted, destination, output.notice, last)
             for run in runs:
                 _announce(run)
 

@@ -22,7 +22,8 @@ from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, notify
 from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
-from procgen_kit.experiment.trial import Trial, check_rollout_keys, resolve_trial
+from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.experiment.trial import Trial, check_rollout_keys
 from procgen_kit.learning.policy import Policy
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.player import Outcome, Player, Table
@@ -127,7 +128,7 @@ def rollout_trial(
 ) -> Trial:
     experiment = checkpoint.description.experiment
     with located(checkpoint.folder):
-        trained = resolve_trial(
+        trained = stored_trial(
             checkpoint.description.name, experiment | {"env": env or experiment["env"]}
         )
     changes = translate_rollout_config(changes, trained.experiment.env)

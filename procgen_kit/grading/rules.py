@@ -12,6 +12,7 @@ from typing import Any
 
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.stored import as_first_released
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading import games as shipped
 from procgen_kit.options import is_open, option_names
@@ -20,7 +21,6 @@ from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.submission.checks import SECONDS, STEPS
 
 TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}
-_LATER_DEFAULTS = [("muon", False), ("lr_final_factor", 1)]
 _NOT_CODE = ("procgen_kit", "tests", "benchmarks", "site-packages")
 STANDARD_GAME: dict[str, Any] = {
     "distribution_mode": "easy",
@@ -96,7 +96,7 @@ class Entry:
                 raise InputError("restore: a graded run starts from nothing. Remove it.")
             overrides = [f"{k}={json.dumps(v)}" for k, v in _changes(trial, rules).items()]
         training = replace(rules, episodes=0)
-        facts = json.dumps([_as_first_released(trial), vars(training), commit or _code_digest()])
+        facts = json.dumps([as_first_released(trial), vars(training), commit or _code_digest()])
         digest = hashlib.sha256(facts.encode()).hexdigest()[:8]
         return cls(file, rules, f"{trial.name[:40]}-{rules.track}-{digest}", tuple(overrides))
 
@@ -108,13 +108,6 @@ class Entry:
     def trials(self, games: Sequence[str]) -> list[Trial]:
         trials = load_trials(self.file, self.settings(games), self.rules.seeds)
         return [replace(trial, name=self.name) for trial in trials]
-
-
-def _as_first_released(trial: Trial) -> dict[str, Any]:
-    """Without later keys at their defaults, so that an upgrade does not rename a grade."""
-    experiment = trial.to_dict()
-    config = {k: v for k, v in experiment["config"].items() if (k, v) not in _LATER_DEFAULTS}
-    return experiment | {"config": config}
 
 
 def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError, RunError, describe, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
-from procgen_kit.experiment.trial import Trial, resolve_trial
+from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading.games import normalized
 from procgen_kit.grading.referee import Referee, Refereed
 from procgen_kit.plugins import workspace
@@ -43,7 +44,7 @@ def check_game(trial: Trial, levels: int) -> None:
 
 
 def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
-    trained = resolve_trial(checkpoint.description.name, checkpoint.description.experiment)
+    trained = stored_trial(checkpoint.description.name, checkpoint.description.experiment)
     game, config = trained.config.env_config["env_name"], trained.config
     levels = {"num_levels": 0} if "num_levels" in config.env_config else {}
     seed = derive_seed(config.seed or 0, "grade")

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from procgen_kit.learning.schedules import Schedule
-from procgen_kit.options import FilePath, Options
+from procgen_kit.options import Added, FilePath, Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -131,13 +131,13 @@ class LearningConfig(SamplingConfig):
     """The discount."""
     lr: Schedule = 5e-5
     """The rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
-    lr_final_factor: Fraction = 1
+    lr_final_factor: Annotated[Fraction, Added(before=1)] = 1
     """The rate falls in a straight line to this share of `lr` as the run nears its `stop`."""
     lr_on_plateau: PlateauOptions | None = None
     """Lower the learning rate whenever the return stops rising."""
     weight_decay: NonNegativeFloat = 0
     """Above 0, the optimiser is AdamW."""
-    muon: bool = False
+    muon: Annotated[bool, Added(before=False)] = False
     """Train matrices and torch's kernels by Muon, and only the rest by Adam. Both follow `lr`."""
     adam_epsilon: PositiveFloat = 1e-8
     """Added to the denominator of Adam's step."""

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import Warn, numbered, sound_checkpoints
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import reached
-from procgen_kit.experiment.trial import Trial, resolve_trial
+from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.folder import RECORD, Destination, RunFolder
 from procgen_kit.runs.keeper import INTERRUPTED
@@ -40,7 +42,9 @@ def plan_runs(
     fitted: Sequence[Trial],
     destination: Destination,
     warn: Warn,
+    stack: ExitStack,
 ) -> list[Run]:
+    """Give each trial its run directory, which is held until `stack` closes."""
     stores = {(destination.storage(t), t.name, destination.folder(t)) for t in requested}
     for uri, name, parent in stores:
         if uri:
@@ -122,7 +126,7 @@ def _differences(run: RunFolder, trial: Trial) -> list[str]:
     before: dict[str, Any] = run.record["requested"]
     if (before["run"], before["env"]) == (trial.experiment.run, trial.experiment.env):
         try:  # Resolved again, so that an option added since then is at its default.
-            before = resolve_trial(trial.name, before).to_dict()
+            before = stored_trial(trial.name, before).to_dict()
         except InputError as error:
             return [str(error)]
     old, new = flattened(before, "."), flattened(trial.to_dict(), ".")
