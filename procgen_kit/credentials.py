@@ -6,7 +6,7 @@ MASK = "***"
 
 # An unescaped secret may hold "/", "?", "#" or "@", so the userinfo runs to the last "@" before
 # the next URI. It starts with "user:" or "token@", which tells it from an "@" in a path.
-_USERINFO = re.compile(r"(?<=://)(?:[^\s/:\"]*:(?:(?!://)\S)*|[^\s/\"]+)@")
+_USERINFO = re.compile(r"(?<=://)(?:[^\s/:\"]*:(?!//)(?:(?!://)\S)*|(?:(?!://)[^\s/\"])+)@")
 _URI = re.compile(r"://\S+")
 _SECRET_PARAMETER = re.compile(
     r"([?&;][\w.-]*(?:key|secret|token|pass|pwd|sig|credential|auth)[\w.-]*=)[^\s&\"']+",
