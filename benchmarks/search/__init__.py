@@ -1,0 +1,1 @@
+"""The search for the competition's recipe. This folder is a workspace of candidate plug-ins."""

@@ -1,0 +1,114 @@
+"""Train each trial of a sweep that results.csv lacks, on one core, and add its row.
+
+    python -m benchmarks.search benchmarks/search/sweeps/one-factor.yaml
+
+The same command continues an interrupted search. With --speed it trains nothing to the end, but
+measures each setting's steps per second for speeds.csv, so nothing else should be running.
+"""
+
+import argparse
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pandas
+
+from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.plugins.registry import use_workspace
+from procgen_kit.runs.result_files import read_results
+
+WORKSPACE = Path(__file__).resolve().parent
+TUNING_GAMES = ("starpilot", "fruitbot", "miner", "chaser", "plunder", "heist")
+_SPEED_STEPS = 36_864
+"""Enough for one iteration to warm up and then a whole cycle of the auxiliary phase."""
+
+
+def train(name: str, experiment: dict[str, Any], local_dir: Path, cpus: int) -> pandas.DataFrame:
+    """Run or resume one experiment with `procgen-kit train`, and return its results."""
+    local_dir.mkdir(parents=True, exist_ok=True)
+    file = local_dir / f"{name}.yaml"
+    file.write_text(dump_yaml({name: experiment}))
+    command = [sys.executable, "-m", "procgen_kit", "train", "-f", str(file), "--resume"]
+    command += ["--local-dir", str(local_dir), "--no-mlflow", "--ray-num-cpus", str(cpus)]
+    subprocess.run(command, cwd=WORKSPACE, check=True)
+    (record,) = (local_dir / name).glob("*/run.json")
+    return pandas.DataFrame(read_results(record.parent))
+
+
+def returns(results: pandas.DataFrame) -> dict[str, float]:
+    """Return the mean training return over the tenth of the run that ends at each quarter."""
+    progress = results["timesteps_total"] / results["timesteps_total"].max()
+    means = results["episode_reward_mean"]
+    return {
+        f"return_at_{percent}": round(
+            means[(100 * progress).between(percent - 10, percent)].mean(), 2
+        )
+        for percent in (25, 50, 75, 100)
+    }
+
+
+def steps_per_second(trial: Trial) -> int:
+    """Return the trial's speed on two cores, leaving out its first iteration."""
+    experiment = trial.to_dict() | {"stop": {"timesteps_total": _SPEED_STEPS}}
+    with tempfile.TemporaryDirectory() as folder:
+        results = train(trial.name, experiment, Path(folder), cpus=2)
+    first, last = results.iloc[0], results.iloc[-1]
+    steps, seconds = (last[key] - first[key] for key in ("timesteps_total", "time_total_s"))
+    return int(steps / seconds)
+
+
+def processor() -> str:
+    """Return the CPU's model name."""
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
+
+
+def has_row(table: Path, key: dict[str, Any]) -> bool:
+    if not table.exists():
+        return False
+    return key in pandas.read_csv(table)[list(key)].to_dict("records")
+
+
+def add_row(table: Path, row: dict[str, Any]) -> None:
+    pandas.DataFrame([row]).to_csv(table, mode="a", header=not table.exists(), index=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", type=Path)
+    parser.add_argument("--local-dir", type=Path, default=Path("~/ray_results/search"))
+    parser.add_argument("--tables", type=Path, default=WORKSPACE, help="The CSV files' folder.")
+    parser.add_argument("--speed", action="store_true")
+    arguments = parser.parse_args()
+    use_workspace(WORKSPACE)
+    trials = load_trials(arguments.sweep)
+    if held_out := {trial.game for trial in trials} - set(TUNING_GAMES):
+        parser.error(f"these games are held out from tuning: {', '.join(sorted(held_out))}.")
+
+    for trial in trials:
+        setting = {"sweep": arguments.sweep.stem, "setting": trial.name}
+        if arguments.speed:
+            table, key = arguments.tables / "speeds.csv", setting | {"processor": processor()}
+            if not has_row(table, key):
+                add_row(table, key | {"game": trial.game, "steps_per_s": steps_per_second(trial)})
+            continue
+        table = arguments.tables / "results.csv"
+        run = {
+            "game": trial.game,
+            "seed": trial.config.seed,
+            "steps": trial.stop["timesteps_total"],
+        }
+        if not has_row(table, setting | run):
+            name = "_".join(map(str, (setting | run).values()))
+            results = train(name, trial.to_dict(), arguments.local_dir.expanduser().resolve(), 1)
+            add_row(table, setting | run | returns(results) | {"processor": processor()})
+
+
+if __name__ == "__main__":
+    main()
