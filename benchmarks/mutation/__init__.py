@@ -1,0 +1,1 @@
+"""Mutation testing of the losses and updates: `python -m benchmarks.mutation --help`."""
