@@ -62,7 +62,7 @@ class ProcgenOptions(Options):
         return self
 
     def held_out(self) -> dict[str, int]:
-        """Evaluation during training plays levels outside a fixed training set."""
+        """Return the options that make evaluation play levels outside a fixed training set."""
         end = self.start_level + self.num_levels
         if not self.num_levels or self.num_levels == LEVELS:
             return {}
@@ -80,6 +80,9 @@ def make_procgen(options: ProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     if options.start_level and not options.num_levels:
         # The games would ignore start_level and draw from every level.
         settings["num_levels"] = max(1, LEVELS - options.start_level)
+    if (game, mode) == ("jumper", "memory"):
+        # The game's own time limit. EnvPool assumes 1,000, and calls any later end a time-out.
+        settings["max_episode_steps"] = 2000
     pool = SequentialLevels if settings.pop("use_sequential_levels") else ChosenLevels
     env = pool(
         f"{game.capitalize()}{mode.capitalize()}-v0",

@@ -14,7 +14,7 @@ _ONLY = np.arange(1)
 
 
 class ChosenLevels(EnvPoolEnvs):
-    """One pool, until an env needs a particular level. That level gets a pool of its own."""
+    """Procgen envs that share one pool, but for those sent to a level, which get a pool each."""
 
     def __init__(
         self,
@@ -24,8 +24,10 @@ class ChosenLevels(EnvPoolEnvs):
         known_spaces: tuple[Space[Any], Space[Any]],
     ) -> None:
         super().__init__(task, settings, seeds, known_spaces)
+        # Exploration mode is one fixed level of hard mode, and EnvPool aborts if given another.
+        any_level = task.replace("Exploration-", "Hard-")
         self.make_level = lambda level: EnvPoolEnvs(
-            task, {**settings, "num_levels": 1, "start_level": level}, [0], known_spaces
+            any_level, {**settings, "num_levels": 1, "start_level": level}, [0], known_spaces
         )
         self.followers: dict[int, EnvPoolEnvs] = {}
         self.first_level: int = settings["start_level"]
@@ -39,7 +41,7 @@ class ChosenLevels(EnvPoolEnvs):
         self.probabilities = message["level_probabilities"]
 
     def enter(self, row: int, level: int) -> Tree:
-        """Returns the level's first frame."""
+        """Move env `row` to the start of `level`, and return the first frame."""
         self.followers[row] = self.make_level(level)
         return self.followers[row].reset(_ONLY)[0]
 
@@ -53,6 +55,14 @@ class ChosenLevels(EnvPoolEnvs):
         return np.stack(list(map(self.enter, rows.tolist(), levels.tolist())))
 
     def simulate(self, actions: Tree, rows: Rows) -> Step:
+        step = self._step_pools(actions, rows)
+        if not step.truncated.any():
+            return step
+        # EnvPool calls any end on the last permitted step a time-out, even a win.
+        won = step.info["prev_level_complete"].astype(bool)
+        return step._replace(terminated=step.terminated | won, truncated=step.truncated & ~won)
+
+    def _step_pools(self, actions: Tree, rows: Rows) -> Step:
         if not self.followers:
             return super().simulate(actions, rows)
         follows = np.isin(rows, list(self.followers))

@@ -149,3 +149,50 @@ def test_a_win_leads_to_the_level_997_higher():
     assert (step.rewards.tolist(), step.terminated.any()) == ([10, 0], False)
     assert np.array_equal(step.observations[0], following.reset(ONE)[0])
     assert env.step(np.array([4, 4]), both).info["level_seed"].tolist() == [303762045, 303761048]
+
+
+def play(env, actions):
+    """The last step. No earlier one may end the episode."""
+    env.reset(ONE)
+    *earlier, last = (env.step(np.array([action]), ONE) for action in actions)
+    assert not any(step.terminated[0] or step.truncated[0] for step in earlier)
+    return last
+
+
+def test_a_win_in_exploration_mode_leads_to_the_next_hard_level():
+    way_out = "7755115577777777557755551155551155115555557755777733777733337777557777775555"
+    env = procgen(env_name="maze", distribution_mode="exploration", use_sequential_levels=True)
+    step = play(env, map(int, way_out))
+    assert (step.rewards[0], step.terminated[0]) == (10, False)
+    following = procgen(
+        env_name="maze", distribution_mode="hard", num_levels=1, start_level=158988835 + 997
+    )
+    assert np.array_equal(step.observations, following.reset(ONE))
+
+
+@pytest.mark.parametrize(
+    ("game", "mode", "level", "actions", "is_won"),
+    [
+        ("jumper", "memory", 114, [4] * 2000, False),
+        ("jumper", "memory", 114, [4] * 1000 + [7] * 10, True),
+        ("maze", "easy", 303761048, [4] * 500, False),
+        ("maze", "easy", 303761048, [4] * 499 + [5], True),
+    ],
+)
+def test_only_a_time_out_is_a_truncation(game, mode, level, actions, is_won):
+    env = procgen(env_name=game, distribution_mode=mode, num_levels=1, start_level=level)
+    step = play(env, actions)
+    assert (step.rewards[0], step.terminated[0], step.truncated[0]) == (
+        (10, True, False) if is_won else (0, False, True)
+    )
+
+
+def test_each_mode_reports_time_outs_at_the_games_own_limit():
+    """The limits are the `timeout` of each game in OpenAI's source."""
+    limits = {"bigfish": 6000, "bossfight": 4000, "plunder": 4000, "leaper": 500, "maze": 500}
+    limits["jumper", "memory"] = 2000
+    for name, game in GAMES.items():
+        for mode in ("easy", "hard", *game.other_modes):
+            env = procgen(env_name=name, distribution_mode=mode)
+            limit = pools.task_spec(env._task, env._settings).config.max_episode_steps
+            assert limit == limits.get((name, mode), limits.get(name, 1000)), (name, mode)
