@@ -1,10 +1,16 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from helpers import ROOT, kit, run, write
+from typer.testing import CliRunner
 
+from procgen_kit.cli.app import app
 from procgen_kit.cli.init import init
 from procgen_kit.cli.submission import submit
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.submission.checks import validate
+from procgen_kit.submission.secret_files import GITIGNORE_LINES, is_secret
 
 STARTER, BASELINE = "experiments/procgen-starter-example.yaml", "experiments/impala-baseline.yaml"
 
@@ -26,9 +32,12 @@ def mine(workspace):
     return workspace
 
 
-def test_the_checkout_is_valid_but_still_on_the_starter():
-    process = kit("validate", env={"EXPERIMENT": BASELINE})
-    assert "still the short starter" in process.stderr
+def test_the_checkout_is_valid_but_still_on_the_starter(monkeypatch):
+    monkeypatch.setenv("EXPERIMENT", BASELINE)
+    monkeypatch.chdir(ROOT)
+    result = CliRunner().invoke(app, ["validate"])
+    assert result.exit_code == 0
+    assert "still the short starter" in result.stderr
     assert (ROOT / "Dockerfile").read_text().endswith('ENTRYPOINT ["/home/aicrowd/run.sh"]\n')
 
 
@@ -49,7 +58,10 @@ def test_the_checkout_is_valid_but_still_on_the_starter():
         ),
         (BASELINE, "lr: 5.0e-4", "lr: {grid_search: [1, 2]}", "one trial"),
         (BASELINE, "gamma", "gama", "Did you mean"),
-        ("Dockerfile", "COPY requirements.txt", "COPY gone.txt", "copies gone.txt"),
+        (BASELINE, "lr: 5.0e-4", "policy_from: trained", "policy_from: by the rules a run starts"),
+        (BASELINE, "lr: 5.0e-4", "encoder_from: trained", "encoder_from: by the rules"),
+        (BASELINE, "  run: PPO", "  run: PPO\n  restore: trained", "restore: by the rules"),
+        ("Dockerfile", None, "FROM python", "should make the user aicrowd"),
         ("requirements.txt", "torch==", "torch=", "not a requirement"),
         ("apt.txt", None, "git\r\nlibgl1 curl\r\n", "'libgl1 curl' is not a package"),
         ("environment.yml", None, "name: x", "dependencies"),
@@ -104,3 +116,40 @@ def test_a_failed_push_leaves_no_tag(mine, remote):
     with pytest.raises(RunError, match="closed"):
         submit("v1", "aicrowd")
     assert git(mine, "tag") == git(remote, "tag") == ""
+
+
+def test_validate_refuses_code_that_is_only_linked(mine, tmp_path):
+    (mine / "envs").rename(tmp_path / "envs")
+    (mine / "envs").symlink_to(tmp_path / "envs")
+    (mine / "results").symlink_to(tmp_path / "gone")
+    (problem,) = validate(mine).problems
+    assert problem.startswith("envs: links to code outside")
+
+
+def test_both_ignore_files_leave_out_secret_files(tmp_path):
+    secret = [".env", "a/.env.local", "prod.env", ".aws/credentials", "a/id_rsa", "a/tls.key"]
+    harmless = ["a/.env.example", "envs/env.py", "environment.yml", "id_rsa.pub"]
+    git(tmp_path, "init")
+    shutil.copy(ROOT / ".gitignore", tmp_path)
+    assert git(tmp_path, "check-ignore", *secret, *harmless).split() == secret
+    assert [name for name in secret + harmless if is_secret(Path(name))] == secret
+    # Unlike git's, Docker's patterns match below the top only after "**/".
+    at_any_depth = [f"!**/{n[1:]}" if n[0] == "!" else f"**/{n}" for n in GITIGNORE_LINES]
+    assert "\n".join(at_any_depth) in (ROOT / ".dockerignore").read_text()
+
+
+def test_a_secret_file_is_not_pushed_even_from_an_old_commit(mine, remote):
+    write(mine / ".gitignore", "__pycache__/")
+    write(mine / "my keys/.env", "MY_API_KEY=dummy")
+    (problem,) = validate(mine).problems
+    assert "my keys/.env: such a file holds credentials, and git would commit it" in problem
+
+    git(mine, "add", ".")
+    git(mine, "commit", "-m", "With a key")
+    with pytest.raises(InputError, match=r"my keys/\.env"):
+        submit("v1", "aicrowd")
+    git(mine, "mv", "my keys/.env", "my keys/.env.example")
+    git(mine, "commit", "-m", "Without it")
+    with pytest.raises(InputError, match=r"from the history.*--path 'my keys/\.env'"):
+        submit("v1", "aicrowd")
+    assert git(remote, "for-each-ref") == git(mine, "tag") == ""

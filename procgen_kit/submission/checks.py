@@ -1,14 +1,15 @@
 """Whether a workspace keeps the rules of the NeurIPS 2020 Procgen competition."""
 
-import glob
 import json
 import os
 import re
+import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -16,12 +17,15 @@ from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, cpus_needed, gpus_needed
 from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.plugins.workspace import PACKAGES
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.submission.repository import Repository
+from procgen_kit.submission.secret_files import is_secret
 
 CHALLENGE = "evaluations-api-neurips-2020-procgen"
 STEPS, SECONDS, CPUS, FILE_BYTES = 8_000_000, 7200, 8, 30_000_000
 _STARTER = "procgen-starter-example.yaml"
+_OUTSIDE_EXPERIENCE = ("policy_from", "encoder_from", "input", "input_")
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Findings:
 def validate(root: Path) -> Findings:
     findings = Findings()
     checks: tuple[Callable[[Path, Findings], None], ...]
-    checks = (_manifest, _experiment, _sizes, _dockerfile, _requirements, _environment, _apt)
+    checks = (_manifest, _experiment, _files, _secrets, _image, _requirements, _environment, _apt)
     for check in checks:
         try:
             check(root, findings)
@@ -42,8 +46,20 @@ def validate(root: Path) -> Findings:
     return findings
 
 
+def check_starts_from_nothing(experiment: Mapping[str, Any]) -> None:
+    """Refuse an experiment, as `Trial.to_dict` gives it, that uses steps played outside its run."""
+    config = experiment["config"]
+    sources = {f"config.{key}": config.get(key) for key in _OUTSIDE_EXPERIENCE}
+    for key, source in ({"restore": experiment.get("restore")} | sources).items():
+        if source and source != "sampler":  # RLlib's name for an input that is the env itself.
+            raise InputError(
+                f"{key}: by the rules a run starts from nothing, with no trained weights and no"
+                " recorded play. Remove it."
+            )
+
+
 def _lines(file: Path) -> list[str]:
-    """Without comments and blank lines, and with continued lines joined."""
+    """Return a file's lines without comments and blank lines, and with continued lines joined."""
     if not file.is_file():
         return []
     text = re.sub(r"(?m)(^|[ \t])#.*", "", file.read_text("utf-8-sig", errors="replace"))
@@ -105,6 +121,7 @@ def _experiment(root: Path, findings: Findings) -> None:
         )
     trial, *others = load_trials(file)
     with located(name):
+        check_starts_from_nothing(trial.to_dict())
         prepare([trial], Machine(CPUS, 1))
     with closing(trial.make_env([0])) as env:
         is_scored = env.score_range is not None
@@ -129,32 +146,39 @@ def _experiment(root: Path, findings: Findings) -> None:
     findings.problems += [f"{name}: {need}." for need, is_met in needs.items() if not is_met]
 
 
-def _sizes(root: Path, findings: Findings) -> None:
-    for file in Repository(root).files():
+def _files(root: Path, findings: Findings) -> None:
+    repository = Repository(root)
+    for file in repository.files():
         if (size := file.stat().st_size) > FILE_BYTES:
             problem = f"is {size / 1e6:.0f} MB, and the evaluator removes files over 30 MB."
             findings.problems.append(f"{file.relative_to(root)}: {problem}")
+    for link in (link.relative_to(root) for link in repository.outward_links()):
+        if link.parts[0] in PACKAGES or link.suffix == ".py":
+            problem = "links to code outside the workspace, which would not be submitted."
+            findings.problems.append(f"{link}: {problem} Copy it in.")
 
 
-def _dockerfile(root: Path, findings: Findings) -> None:
-    if not (root / "Dockerfile").is_file():
+def _secrets(root: Path, findings: Findings) -> None:
+    if not (repository := Repository(root)).exists():
         return
-    steps = [(line.split()[0].upper(), line.split()[1:]) for line in _lines(root / "Dockerfile")]
-    if next((word for word, _ in steps if word != "ARG"), None) != "FROM":
-        findings.problems.append("Dockerfile: should begin with FROM.")
-    if not any("aicrowd" in part for _, parts in steps for part in parts):
-        findings.problems.append(
-            "Dockerfile: should make the user aicrowd, for /home/aicrowd/run.sh."
+    committed = repository.paths_in_history()
+    present = {file.relative_to(root) for file in repository.files()}
+    for path in sorted(filter(is_secret, committed | present)):
+        remedy = (
+            "a push sends every commit that ever held it. Remove it from the history, as with"
+            f" `git filter-repo --invert-paths --path {shlex.quote(str(path))}`, and name"
+            if path in committed
+            else "git would commit it. Unstage it if it is staged, and name"
         )
-    for word, parts in steps:
-        if word == "COPY" and not any(part.startswith(("--from", "[", "<<")) for part in parts):
-            sources = [part.lstrip("/") for part in parts[:-1] if not part.startswith("--")]
-            missing = [
-                s for s in sources if "$" not in s and not glob.glob(s or ".", root_dir=root)
-            ]
-            findings.problems += [
-                f"Dockerfile: copies {name}, which does not exist." for name in missing
-            ]
+        findings.problems.append(
+            f"{path}: such a file holds credentials, and {remedy} it in .gitignore and"
+            " .dockerignore."
+        )
+
+
+def _image(root: Path, findings: Findings) -> None:
+    if (lines := _lines(root / "Dockerfile")) and not any("aicrowd" in line for line in lines):
+        raise InputError("Dockerfile: should make the user aicrowd, for /home/aicrowd/run.sh.")
 
 
 def _requirements(root: Path, findings: Findings) -> None:

@@ -1,8 +1,10 @@
 """The workspace's git repository."""
 
+import os
 import subprocess
 from pathlib import Path
 
+from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError, RunError
 
 TAG_PREFIX = "submission-"
@@ -21,7 +23,7 @@ class Repository:
     def output(self, *arguments: str) -> str:
         process = self.git(*arguments)
         if process.returncode:
-            raise RunError(f"git {arguments[0]} failed: {process.stderr.strip()}")
+            raise RunError(f"git {arguments[0]} failed: {redact(process.stderr.strip())}")
         return process.stdout.rstrip("\n")
 
     def exists(self) -> bool:
@@ -29,15 +31,31 @@ class Repository:
         return bool(top) and Path(top).resolve() == self.root.resolve()
 
     def files(self) -> list[Path]:
-        """Those that a commit of everything would hold."""
+        """Return the files that a commit of everything would hold."""
+        return [path for path in self._paths() if path.is_file()]
+
+    def outward_links(self) -> list[Path]:
+        """Return the symbolic links whose targets a commit would not hold."""
+        links, root = filter(Path.is_symlink, self._paths()), self.root.resolve()
+        return [link for link in links if not Path(os.path.realpath(link)).is_relative_to(root)]
+
+    def _paths(self) -> list[Path]:
         if not self.exists():
             tops = (path for path in self.root.iterdir() if not path.name.startswith("."))
-            return [file for top in tops for file in (top, *top.rglob("*")) if file.is_file()]
+            return [path for top in tops for path in (top, *top.rglob("*"))]
         names = self.output("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        return [file for name in names.split("\0") if (file := self.root / name).is_file()]
+        return [self.root / name for name in names.split("\0") if name]
+
+    def paths_in_history(self) -> set[Path]:
+        """Return each relative path that HEAD or an ancestor holds, since a push sends them all."""
+        if self.git("rev-parse", "--verify", "HEAD").returncode:
+            return set()
+        added = ("--root", "--diff-merges=first-parent", "--no-renames", "--diff-filter=A")
+        names = self.output("log", "--format=", "--name-only", "-z", *added, "HEAD", "--")
+        return {Path(name) for name in names.split("\0") if name}
 
     def submissions(self) -> dict[str, str]:
-        """The commit of each submission-* tag, oldest first."""
+        """Return the commit of each submission-* tag, oldest first."""
         pattern = f"refs/tags/{TAG_PREFIX}"
         listing = ["for-each-ref", "--sort=creatordate", "--format=%(refname:strip=2)"]
         tags = self.output(*listing, f"{pattern}*", f"{pattern}*/**").splitlines()
@@ -45,7 +63,7 @@ class Repository:
         return {tag: reply.stdout.strip() for tag, reply in found.items() if not reply.returncode}
 
     def check_submittable(self, tag: str, remote: str) -> str:
-        """Returns the branch."""
+        """Return the current branch, or raise InputError if HEAD cannot be pushed as `tag`."""
         if not self.exists() or self.git("rev-parse", "--verify", "HEAD").returncode:
             raise InputError(
                 f"{self.root} is not a git repository with a commit. Make it one first."
@@ -80,7 +98,7 @@ class Repository:
         return branch
 
     def tag_and_push(self, tag: str, branch: str, remote: str) -> None:
-        """Both arrive or neither does, and a tag that did not arrive is removed."""
+        """Push a new tag and the branch atomically. If the push fails, delete the tag."""
         self.output("tag", "--annotate", "--message", tag, tag)
         try:
             self.output("push", "--atomic", "--", remote, branch, f"refs/tags/{tag}")
