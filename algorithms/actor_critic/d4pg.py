@@ -3,14 +3,26 @@
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from algorithms.actor_critic.critics import Critics
 from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
 from algorithms.q_learning.dqn import SupportOptions
 from algorithms.q_learning.networks import project
-from procgen_kit.api import PrioritizedOptions, Tree, register_algorithm
+from procgen_kit.api import PrioritizedOptions, Schedule, Tree, register_algorithm
+
+
+class D4PGReplayOptions(PrioritizedOptions):
+    beta: Schedule = 1
+    """If prioritized: the power of the importance weights. The paper corrects in full."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _uniform_needs_no_beta(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("type") == "uniform":
+            return {"beta": PrioritizedOptions().beta} | values
+        return values
 
 
 class D4PGConfig(SupportOptions, DDPGConfig):
@@ -18,7 +30,7 @@ class D4PGConfig(SupportOptions, DDPGConfig):
 
     twin_q: Literal[False] = False
     n_step: PositiveInt = 5
-    replay_buffer_config: PrioritizedOptions = PrioritizedOptions()
+    replay_buffer_config: D4PGReplayOptions = D4PGReplayOptions()
     num_atoms: int = Field(51, ge=2)
     """The critic learns a distribution of returns on so many points."""
     v_min: float = -100
@@ -43,15 +55,16 @@ class D4PG(DDPG[D4PGConfig]):
         return Critics(self.task, 1, self.policy.size, self.config.num_atoms)
 
     def targets(self, data: Tree) -> Tensor:
-        seen = data["next_observations"]
-        chances = self.target_critics(seen, self.next_actions(seen))[0].softmax(-1)
-        return project(chances, self.support, data["rewards"], data["discounts"])
+        observations = data["next_observations"]
+        logits = self.target_critics(observations, self.next_actions(observations))[0]
+        return project(logits.softmax(-1), self.support, data["rewards"], data["discounts"])
 
     def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        logs = critics(data["observations"], data["actions"])[0].log_softmax(-1)
-        losses, q = -(data["targets"] * logs).sum(-1), logs.detach().exp() @ self.support
+        log_probs = critics(data["observations"], data["actions"])[0].log_softmax(-1)
+        losses = -(data["targets"] * log_probs).sum(-1)
+        q = log_probs.detach().exp() @ self.support
         return (data["weights"] * losses).mean(), {"q_mean": q.mean(), "errors": losses}
 
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        chances = self.critics(observations, policy(observations))[0].softmax(-1)
-        return -(chances @ self.support).mean(), {}
+        probabilities = self.critics(observations, policy(observations))[0].softmax(-1)
+        return -(probabilities @ self.support).mean(), {}
