@@ -24,7 +24,7 @@ from procgen_kit.api import (
     value_at,
 )
 
-_MODEL_MINIBATCH, _MOST_FOR_A_FIT = 256, 20_000
+_MODEL_MINIBATCH, _MAX_FIT_STEPS = 256, 20_000
 _ONE_HELD_OUT_IN = 11
 _KEYS = ("observations", "actions", "rewards", "discounts", "next_observations", "weights")
 
@@ -65,7 +65,7 @@ class MBPOConfig(SACConfig):
 
 
 class Ensemble(nn.Module):
-    """Each member gives a Gaussian over the state's change and the reward, and a chance to end."""
+    """Each member predicts a Gaussian over the state's change and the reward, and termination."""
 
     input_moments: Tensor
     output_moments: Tensor
@@ -81,8 +81,16 @@ class Ensemble(nn.Module):
         for name, size in (("input_moments", sizes[0]), ("output_moments", self.outputs)):
             self.register_buffer(name, torch.stack([torch.ones(size), torch.zeros(size)]))
 
+    def standardize_by(self, inputs: Tensor, outputs: Tensor) -> None:
+        """Set the deviation and mean of each input and output from these samples."""
+        deviation, mean = torch.std_mean(inputs, 0, correction=0)
+        # An input that is constant here may vary in a rollout, and must not be magnified.
+        self.input_moments.copy_(torch.stack([deviation.where(deviation > 1e-6, 1), mean]))
+        deviation, mean = torch.std_mean(outputs, 0, correction=0)
+        self.output_moments.copy_(torch.stack([deviation + 1e-6, mean]))
+
     def forward(self, inputs: Tensor, members: Any = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
-        """For `[member, batch, input]`: standardised means and log variances, and a logit."""
+        """Map `[member, batch, input]` to standardised means, log variances and end logits."""
         values = (inputs - self.input_moments[1]) / self.input_moments[0]
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = nn.functional.silu(values) if number else values
@@ -126,14 +134,15 @@ class MBPO(SAC[MBPOConfig]):
         return super().make_policy(config, task)
 
     def real(self, count: int) -> dict[str, Tensor]:
+        """Return the latest real transitions, whose `discounts` are 1, or 0 at a true end."""
         slots = self.replay.latest(count)
         return dict(
             to_tensors(self.replay.transitions(slots, 1, 1) | {"slots": slots}, self.device)
         )
 
     def fit(self) -> Tensor:
-        """Returns the elites."""
-        config, real = self.config, self.real(_MOST_FOR_A_FIT)
+        """Train the ensemble on the latest real steps, and return the indices of the elites."""
+        config, real = self.config, self.real(_MAX_FIT_STEPS)
         goes_on = real["discounts"][:, None]  # A true end has no next observation.
         change = (real["next_observations"] - real["observations"].float()) * goes_on
         data = {
@@ -141,12 +150,7 @@ class MBPO(SAC[MBPOConfig]):
             "outputs": torch.cat([change, real["rewards"][:, None]], 1),
             "ends": 1 - real["discounts"],
         }
-        for moments, key in (
-            (self.ensemble.input_moments, "inputs"),
-            (self.ensemble.output_moments, "outputs"),
-        ):
-            deviation, mean = torch.std_mean(data[key], 0, correction=0)
-            moments.copy_(torch.stack([deviation + 1e-6, mean]))
+        self.ensemble.standardize_by(data["inputs"], data["outputs"])
         is_held_out = real["slots"] % _ONE_HELD_OUT_IN == 1  # The same ones at every fit.
         held_out, rest = is_held_out.nonzero()[:, 0], (~is_held_out).nonzero()[:, 0]
         rest = rest if len(rest) else held_out
@@ -162,7 +166,7 @@ class MBPO(SAC[MBPOConfig]):
 
     @torch.no_grad()
     def imagine(self, elites: Tensor) -> dict[str, Tensor]:
-        """Each step of each rollout is by a random elite."""
+        """Return the transitions of short rollouts, in which a random elite takes each step."""
         config, starts = self.config, self.real(self.config.replay_buffer_config.capacity)
         count = -(-config.num_rollouts // len(elites)) * len(elites)
         seen = starts["observations"].float()[torch.randint(len(starts["rewards"]), (count,))]
