@@ -1,4 +1,4 @@
-"""What the off-policy actor-critics share: their keys, their critics and the critics' step."""
+"""The options, critics and critic update that the off-policy actor-critics share."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, TypeVar
@@ -49,7 +49,7 @@ def vector_size(space: Space[Any]) -> int:
 
 
 class Critics(nn.Module):
-    """`[critic, batch, output]`, for observations and `inputs` numbers of the action."""
+    """Maps observations, and actions of size `inputs`, to `[critic, batch, output]`."""
 
     def __init__(self, task: Task, count: int, inputs: int, outputs: int = 1) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class CriticAlgorithm(OffPolicyAlgorithm[ConfigT, PolicyT]):
         return torch.addcmul(data["rewards"], data["discounts"], values)
 
     def q_taken(self, critics: Any, data: Tree) -> Tensor:
-        """`[critic, batch]`."""
+        """Return each critic's Q-value of the replayed actions, `[critic, batch]`."""
         q: Tensor = critics(data["observations"], data["actions"])[..., 0]
         return q
 

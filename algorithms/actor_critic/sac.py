@@ -41,7 +41,7 @@ class SoftPolicy(ExploringPolicy):
         self.network = nn.Sequential(encoder, head)
 
     def forward(self, observations: Tree) -> Tensor:
-        """Logits, or the means and then the log deviations before tanh."""
+        """Return logits, or the Gaussian's means and then its log deviations, before tanh."""
         parameters: Tensor = self.network(observations)
         return parameters
 
@@ -59,7 +59,7 @@ class SoftPolicy(ExploringPolicy):
 
 
 def squashed(parameters: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action that standard normal `noise` gives, and its log-density."""
+    """Return the tanh-Gaussian action for standard normal `noise`, and its log-probability."""
     mean, log_std = parameters.chunk(2, -1)
     log_std = log_std.clamp(-20, 2)
     raw = mean.addcmul(log_std.exp(), noise)
@@ -97,17 +97,17 @@ class SAC(CriticAlgorithm[ConfigT, SoftPolicy]):
         return q.gather(2, data["actions"].expand(len(q), -1)[..., None])[..., 0]
 
     def soft_values(self, policy: SoftPolicy, critics: Any, data: Tree) -> tuple[Tensor, Tensor]:
-        """Q plus the weighted entropy under the policy, and that entropy."""
-        seen = data["observations"]
+        """Return the soft state values, Q + α H under the policy, and the entropies H."""
+        observations = data["observations"]
         if policy.is_discrete:
-            logs = policy(seen).log_softmax(-1)
-            chances = logs.exp()
+            log_probs = policy(observations).log_softmax(-1)
+            probabilities = log_probs.exp()
             with torch.no_grad():
-                all_q = critics(seen).amin(0)
-            q, entropy = (chances * all_q).sum(-1), -(chances * logs).sum(-1)
+                all_q = critics(observations).amin(0)
+            q, entropy = (probabilities * all_q).sum(-1), -(probabilities * log_probs).sum(-1)
         else:
-            actions, logs = squashed(policy(seen), data["noise"])
-            q, entropy = critics(seen, actions)[..., 0].amin(0), -logs
+            actions, log_probs = squashed(policy(observations), data["noise"])
+            q, entropy = critics(observations, actions)[..., 0].amin(0), -log_probs
         return q + self.alpha() * entropy, entropy
 
     def with_noise(self, observations: Tree) -> dict[str, Tree]:

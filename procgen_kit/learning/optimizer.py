@@ -23,7 +23,7 @@ class Optimizer:
     def __init__(
         self, module: nn.Module, config: LearningConfig, lr: Schedule | None = None
     ) -> None:
-        """`lr` stands in for the config's."""
+        """`lr`, if given, replaces the config's learning rate."""
         self._module, self._config = module, config
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         self._steps = [parameter.new_zeros(()) for parameter in self._parameters]
@@ -55,7 +55,7 @@ class Optimizer:
         norm = report["grad_norm"] = torch.stack(torch._foreach_norm(sums)).norm()
         if self._config.grad_clip is not None:
             torch._foreach_mul_(sums, (self._config.grad_clip / (norm + 1e-6)).clamp(max=1))
-        self._descend(sums)
+        self._apply_gradients(sums)
         errors = report.pop(gradients.ERRORS, None)
         for name, value in report.items():
             self._reports[name].append(value)
@@ -83,7 +83,7 @@ class Optimizer:
         return peers.shared_out(compute, rows)
 
     @torch.no_grad()
-    def _descend(self, sums: list[Tensor]) -> None:
+    def _apply_gradients(self, sums: list[Tensor]) -> None:
         torch._foreach_add_(self._steps, 1)
         if self._by_adam:
             self._adam(sums)
@@ -93,7 +93,7 @@ class Optimizer:
             parameter.grad = gradient
 
     def _adam(self, sums: list[Tensor]) -> None:
-        """The kernel itself. torch.optim takes seconds to load, and is slow to call."""
+        """Call the fused AdamW kernel: torch.optim takes seconds to load, and is slow to call."""
         parameters, sums, first, second, steps = (
             [each[at] for at in self._by_adam]
             for each in (self._parameters, sums, self._first, self._second, self._steps)
@@ -120,13 +120,13 @@ class Optimizer:
             self._second[at].lerp_(sums[at].square(), 1 - _BETA_2)
 
     def means(self) -> dict[str, float]:
-        """What the steps since the last call reported, with `total_loss` and `grad_norm`."""
+        """Return the mean metrics since the last call, with `total_loss` and `grad_norm`."""
         means = {name: float(torch.stack(values).mean()) for name, values in self._reports.items()}
         self._reports.clear()
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        """With the names that torch's Adam uses."""
+        """Return the step counts and moments, under the names that torch's Adam uses."""
         moments = enumerate(zip(self._steps, self._first, self._second, strict=True))
         return {"state": {at: dict(zip(_STATE, each, strict=True)) for at, each in moments}}
 

@@ -37,9 +37,9 @@ def _check(value: Any) -> Any:
 
 _Points: TypeAlias = list[tuple[int, float]]
 Schedule: TypeAlias = Annotated[float | _Points | dict[str, _Points], BeforeValidator(_check)]
-"""A constant, or `[step, value]` points, level beyond the ends.
+"""A constant, or `[step, value]` points. The first and last values hold outside their range.
 
-Straight lines join them, or under the key `cosine` half waves.
+Interpolation is linear, or by cosine annealing under the key `cosine`.
 """
 
 
