@@ -42,6 +42,7 @@ def main() -> int:
     scope = default_files()
     run = MutationRun(files or scope, scope, arguments.max_tests, arguments.fresh)
     options = ["-qs", "--tb=short", "--assert=plain", "-o", "addopts=", "-m", "not slow"]
+    options += ["--ignore-glob=*/test_stable_baselines.py"]  # The score needs no optional peer.
     if status := pytest.main([*options, *arguments.tests], plugins=[run]):
         print("The tests must pass before anything is mutated.")
         return status
