@@ -31,7 +31,7 @@ class BCConfig(OfflineOptions, InputOptions, LearningConfig):
 
 
 def cloning_loss(policy: ActorCritic, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative log-likelihood of the recorded actions."""
+    """Return the negative log-likelihood of the recorded actions."""
     parameters = policy.action_parameters(policy.features(data["observations"]))
     entropy = policy.distribution.entropy(parameters.detach()).mean()
     return -policy.distribution.log_prob(parameters, data["actions"]).mean(), {"entropy": entropy}

@@ -1,7 +1,7 @@
 """Conservative Q-learning (Kumar et al., 2020)."""
 
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from algorithms.actor_critic.sac import SAC, SACConfig, SoftPolicy, squashed
 from algorithms.offline.offline import OfflineReplay, OfflineReplayOptions
-from procgen_kit.api import Tree, notify, register_algorithm, tree_map
+from procgen_kit.api import Added, Tree, notify, register_algorithm, tree_map
 
 
 class CQLConfig(OfflineReplayOptions, SACConfig):
@@ -17,6 +17,8 @@ class CQLConfig(OfflineReplayOptions, SACConfig):
     """The weight of the penalty: the soft maximum of Q, less the Q of the recorded action."""
     num_actions: PositiveInt = 10
     """For a Box, that maximum is over so many actions from each of three proposals."""
+    backup_entropy: Annotated[bool, Added(before=True)] = False
+    """Add the policy's entropy to the critics' targets, as SAC does and CQL's paper does not."""
 
 
 @register_algorithm("CQL")
@@ -33,9 +35,14 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
     def update(self, data: dict[str, Tree]) -> Tensor | None:
         return super().update(data if self.policy.is_discrete else data | self.proposals(data))
 
+    def next_values(self, observations: Tree) -> Tensor:
+        samples = self.with_noise(observations)
+        values, entropy = self.soft_values(self.policy, self.target_critics, samples)
+        return values if self.config.backup_entropy else values - self.alpha() * entropy
+
     @torch.no_grad()
     def proposals(self, data: Tree) -> dict[str, Tensor]:
-        """Actions `[batch, proposal, size]`: uniform, and the policy's now and at the next step."""
+        """Sample actions `[batch, proposal, size]` uniformly, and from the policy at s and s'."""
         shape = len(data["actions"]), self.config.num_actions, self.policy.size
         uniform = 2 * torch.rand(shape, device=self.device) - 1
         drawn = [(uniform, uniform.new_full(shape[:2], -self.policy.size * math.log(2)))]
@@ -45,7 +52,7 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
         return {"proposals": actions, "log_densities": densities}
 
     def soft_maximum(self, critics: Any, data: Tree) -> Tensor:
-        """`[critic, batch]`: the log of the sum, or the integral, of exp Q over the actions."""
+        """Return log Σ exp Q over the actions, `[critic, batch]`. A Box is importance-sampled."""
         if self.policy.is_discrete:
             q: Tensor = critics(data["observations"])
             return q.logsumexp(-1)
@@ -59,5 +66,5 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
         q = self.q_taken(critics, data)
         error = (q - data["targets"]).square().mean() / 2
         gap = (self.soft_maximum(critics, data) - q).mean()
-        figures = {"q_mean": q.mean(), "td_loss": error, "conservative_gap": gap}
-        return error + self.config.min_q_weight * gap, figures
+        metrics = {"q_mean": q.mean(), "td_loss": error, "conservative_gap": gap}
+        return error + self.config.min_q_weight * gap, metrics

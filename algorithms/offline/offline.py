@@ -1,4 +1,4 @@
-"""What the algorithms that learn from stored data alone share."""
+"""The options and the training loop that the offline algorithms share."""
 
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +20,7 @@ _MEASURES = "play only measures this algorithm"
 
 
 class OfflineOptions(Options):
-    """Goes first among a config's bases."""
+    """The options of an offline algorithm. List this first among a config's bases."""
 
     unavailable: ClassVar[dict[str, str]] = dict.fromkeys(
         ("normalize_rewards", "normalize_rewards_gamma", "curiosity"), _MEASURES
@@ -43,7 +43,7 @@ class OfflineOptions(Options):
 
 
 class OfflineReplayOptions(OfflineOptions, InputOptions):
-    """For an off-policy algorithm whose replay is the data."""
+    """The options of an off-policy algorithm whose replay buffer is the data set."""
 
     unavailable: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
@@ -61,12 +61,12 @@ class OfflineReplayOptions(OfflineOptions, InputOptions):
 
     @model_validator(mode="after")
     def _replay_fits(self) -> Any:
-        """Replaces the check of a buffer that there is no need for."""
+        """Skip the check of the replay buffer's capacity, since there is no such buffer."""
         return self
 
 
 class OfflineReplay(OffPolicyAlgorithm[Any, Any]):
-    """Goes before an off-policy algorithm among the bases, and feeds its `update` from the data."""
+    """Feeds an off-policy algorithm's `update` from the data set. List it first as a base."""
 
     buffer_attributes: ClassVar[tuple[str, ...]] = ()
     replay: Demonstrations

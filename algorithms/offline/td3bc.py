@@ -29,12 +29,12 @@ class TD3BC(OfflineReplay, TD3[TD3BCConfig]):
             return
         seen = data["observations"]
         with torch.no_grad():
-            size = self.critics(seen, self.policy(seen), first=True).abs().mean()
-        q_weights = (self.config.alpha / size.clamp(min=1e-6)).expand(len(data["actions"]))
+            q_scale = self.critics(seen, self.policy(seen), first=True).abs().mean()
+        q_weights = (self.config.alpha / q_scale.clamp(min=1e-6)).expand(len(data["actions"]))
         samples = {"observations": seen, "actions": data["actions"], "q_weights": q_weights}
-        self.actor_optimizer.step(self.anchored_loss, samples)
+        self.actor_optimizer.step(self.regularized_loss, samples)
 
-    def anchored_loss(self, policy: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+    def regularized_loss(self, policy: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         actions = policy(data["observations"])
         q = self.critics(data["observations"], actions, first=True)[0, :, 0]
         distance = (actions - data["actions"]).square().mean()

@@ -95,12 +95,12 @@ class Classifier(LearningAlgorithm[ClassifierConfig, LabelPolicy]):
 
     def loss(self, policy: LabelPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         logits, smoothing = policy(data[0]), self.config.label_smoothing
-        figures = {f"train_{name}": share for name, share in accuracies(logits, data[1]).items()}
-        return nn.functional.cross_entropy(logits, data[1], label_smoothing=smoothing), figures
+        metrics = {f"train_{name}": share for name, share in accuracies(logits, data[1]).items()}
+        return nn.functional.cross_entropy(logits, data[1], label_smoothing=smoothing), metrics
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        """Over every image under val/."""
+        """Return the top-1 and top-5 accuracy over every image under val/."""
         images, size, sums = self.validation, self.config.train_batch_size, dict[str, float]()
         for first in range(0, len(images), size):
             rows = np.arange(first, min(first + size, len(images)))
