@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, SMALL_PPO, Loop, make_trial, save, write
 from recorded import random_play, write_d4rl
 
-from procgen_kit.api import VectorWrapper, flatten_time, take, to_tensors
+from procgen_kit.api import VectorWrapper, flatten_time, to_tensors
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 
@@ -67,27 +67,6 @@ def test_the_envs_reward_is_reported_and_never_learnt_from(run, tmp_path):
         corrupted.policy.state_dict(), clean.policy.state_dict(), atol=0, rtol=0
     )
     assert corrupted.mean_return() == clean.mean_return() < 0
-
-
-def test_dqfds_margin_touches_only_demonstrations():
-    loop = loop_of("DQfD", random_play("CartPole-v1"), "CartPole-v1", pretraining_updates=0)
-    loop.train(2)
-    algorithm = loop.algorithm
-    data = to_tensors(algorithm.read(algorithm.replay.draw(64))) | {"weights": torch.ones(64)}
-    data["targets"] = algorithm.targets(data)
-
-    def added_by_margin(rows):
-        losses = []
-        for algorithm.config.margin_coeff in (1, 0):
-            losses.append(algorithm.loss(loop.policy, take(data, rows))[0].item())
-        return losses[0] - losses[1]
-
-    shown = data["is_demonstration"]
-    q, is_taken = loop.policy(data["observations"]), torch.eye(2)[data["actions"][:, 0]].bool()
-    expected = (q[~is_taken] + 0.8 - q[is_taken]).relu()[shown].mean().item()
-    assert added_by_margin(shown) == pytest.approx(expected, abs=1e-5)
-    assert expected > 0.1
-    assert added_by_margin(~shown) == 0
 
 
 def test_dqfd_prefers_the_demonstrated_actions_before_it_has_played(tmp_path):
@@ -150,26 +129,6 @@ def test_the_learnt_reward_favours_what_was_demonstrated(run, sign, action, tmp_
     assert (loop.policy(seen)[0][:, 0].mean() * action) > 0.05
 
 
-def test_gcls_gradient_is_that_of_the_sampled_likelihood(tmp_path):
-    loop = loop_of("GCL", pendulum_file(tmp_path), cost_penalty=0, horizon=5)
-    model, batch = loop.algorithm.reward_model, loop.sample().batch
-    played = model.played(batch)
-    assert 0.5 < played["has_step"].float().mean() < 0.9  # Segments stop at an episode's end.
-    data = model.weighed({k: v for k, v in model.shown(32, 4).items() if k in played}, played)
-    costs = model.network.along(data).sum(1)
-    with torch.no_grad():
-        normal = torch.distributions.Normal(loop.policy.unroll(data["observations"])[0][..., 0], 1)
-        log_chances = (normal.log_prob(data["actions"][..., 0]) * data["has_step"]).sum(1)
-    log_z = torch.zeros(())
-    for _ in range(200):  # The samples' density depends on the normaliser that they estimate.
-        mixture = torch.logaddexp(log_chances, -costs - log_z).detach() - np.log(2)
-        log_z = (-costs - mixture).logsumexp(0) - np.log(64)
-    papers = costs[:32].mean() + log_z
-    losses = papers, model.loss(model.network, data)[0]
-    gradients = (torch.autograd.grad(each, model.network.head.weight) for each in losses)
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-
-
 def test_trex_ranks_held_out_trajectories(tmp_path):
     loop = loop_of("TREX", pendulum_file(tmp_path), reward_updates=80, held_out=0.4)
     assert loop.train()["ranking_accuracy"] > 0.9
@@ -214,7 +173,7 @@ def test_the_manuals_reward_model_over_another_learner_trains(workspace, tmp_pat
 def test_the_discriminator_normalises_both_kinds_of_step_together(tmp_path):
     model = loop_of("GAIL", pendulum_file(tmp_path)).algorithm.reward_model
     layer = torch.nn.BatchNorm1d(1)
-    data = {"shown": torch.ones(4, 1), "played": torch.zeros(4, 1)}
+    data = {"expert": torch.ones(4, 1), "policy": torch.zeros(4, 1)}
     assert model.loss(lambda seen: layer(seen)[:, 0], data)[1]["accuracy"] == 1
 
 

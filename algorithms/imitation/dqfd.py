@@ -1,6 +1,6 @@
 """Deep Q-learning from demonstrations (Hester et al., 2018)."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,6 +10,7 @@ from algorithms.imitation.mixed_replay import MixedReplay
 from algorithms.q_learning.dqn import DQN, DQNConfig, QPolicy
 from algorithms.q_learning.networks import of_actions
 from procgen_kit.api import (
+    Added,
     Batch,
     Demonstrations,
     Fraction,
@@ -47,6 +48,8 @@ class DQfDConfig(InputOptions, DQNConfig):
     """The weight of that loss."""
     n_step_coeff: NonNegativeFloat = 1
     """The weight of the n-step loss, beside the one-step loss."""
+    l2_coeff: Annotated[NonNegativeFloat, Added(before=0)] = 1e-5
+    """The weight of the sum of the network's squared parameters."""
 
 
 @register_algorithm("DQfD")
@@ -67,6 +70,7 @@ class DQfD(DQN[DQfDConfig]):
         return super().learn(batch)
 
     def pretrain(self, round_size: int) -> None:
+        """Take `pretraining_updates` gradient steps on the demonstrations alone."""
         config, replay = self.config, self.replay
         if not self.updates:
             replay.demonstrations.fit_filters(nn.ModuleList([self.policy, self.target]))
@@ -84,26 +88,28 @@ class DQfD(DQN[DQfDConfig]):
                 self.follow_targets()
 
     def read(self, slots: Slots) -> dict[str, Tree]:
-        data, near = super().read(slots), self.replay.transitions(slots, 1, self.config.gamma)
+        data, one_step = super().read(slots), self.replay.transitions(slots, 1, self.config.gamma)
         data["actions"] = data["actions"].reshape(len(slots), -1)
-        return data | {"near": {k: near[k] for k in ("rewards", "discounts", "next_observations")}}
+        keys = "rewards", "discounts", "next_observations"
+        return data | {"one_step": {key: one_step[key] for key in keys}}
 
     def targets(self, data: Tree) -> Tensor:
-        """`[batch, 2]`: after one step, and after `n_step`."""
-        return torch.cat([super().targets(data["near"]), super().targets(data)], 1)
+        """Return the one-step and the n-step target of each sample, `[batch, 2]`."""
+        return torch.cat([super().targets(data["one_step"]), super().targets(data)], 1)
 
     def loss(self, policy: QPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         config, outputs = self.config, policy.outputs(data["observations"])
         taken = of_actions(outputs, data["actions"])
         q, targets = torch.broadcast_tensors(taken, data["targets"][:, None])
-        near, far = nn.functional.huber_loss(q, targets, reduction="none").mean(1).unbind(-1)
+        one_step, n_step = nn.functional.huber_loss(q, targets, reduction="none").mean(1).unbind(-1)
 
         is_other = 1 - nn.functional.one_hot(data["actions"], outputs.shape[-2])
-        rival = (policy.q_values(outputs) + config.margin * is_other).amax(-1)
-        shortfall = (rival - taken[..., 0]).mean(1) * data["is_demonstration"]
-        losses = near + config.n_step_coeff * far + config.margin_coeff * shortfall
-        return (data["weights"] * losses).mean(), {
+        best = (policy.q_values(outputs) + config.margin * is_other).amax(-1)
+        margin_loss = (best - taken[..., 0]).mean(1) * data["is_demonstration"]
+        losses = one_step + config.n_step_coeff * n_step + config.margin_coeff * margin_loss
+        l2_loss = sum(parameter.square().sum() for parameter in policy.parameters())
+        return (data["weights"] * losses).mean() + config.l2_coeff * l2_loss, {
             "q_mean": taken.mean(),
-            "margin_loss": shortfall.mean(),
+            "margin_loss": margin_loss.mean(),
             "errors": (q - targets)[..., 0].abs().mean(1),
         }

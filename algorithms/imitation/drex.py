@@ -86,13 +86,13 @@ class DisturbedPolicy(ActorCritic):
 
 class NoisyPlay(Replay):
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Once it is ranked the play is dropped, and then its capacity does not matter."""
+        """Skip an empty buffer, whose capacity differs once the reward has been fitted."""
         if state["added"]:
             super().load_state_dict(state)
 
 
 class RankedByNoise(RankedReward):
-    """Pays nothing until it has been fitted."""
+    """Ranks segments by the noise they were played with. Its reward is 0 until it is fitted."""
 
     def fit(self, play: Replay) -> None:
         config = self.config
@@ -103,7 +103,7 @@ class RankedByNoise(RankedReward):
             self.compare(segments, -segments["noise"][:, 0])
 
     def begin(self) -> None:
-        """DREX fits the filters, together with the clone's."""
+        """Do nothing, since `DREX.clone` fits this filter together with the policy's."""
 
     def rewards(self, batch: Batch) -> Tensor:
         return self.network.over(batch) if self.updates else torch.zeros_like(batch.rewards)
@@ -136,7 +136,7 @@ class DREX(LearntReward, PPO):
 
     @classmethod
     def observations_kept(cls, config: Any) -> int:
-        """The last batch may overshoot, and each time-out takes a slot too."""
+        """Leave room for the last batch's overshoot, and for a slot at each time-out."""
         return int(1.1 * config.ranking_timesteps + 2 * config.whole_batch_size + config.num_envs)
 
     def make_reward_model(self) -> RewardModel:

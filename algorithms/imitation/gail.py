@@ -34,17 +34,17 @@ class Discriminator(RewardModel):
         config, played = self.config, flatten_time(steps_of(batch))
         for _ in range(config.reward_updates):
             rows = torch.randint(batch.size, (config.reward_batch_size,)).to(self.device)
-            shown = take(pairs_in(self.shown(len(rows), 1)), (slice(None), 0))
-            self.step(self.loss, {"shown": shown, "played": take(played, rows)})
+            expert = take(pairs_in(self.sample_demonstrations(len(rows), 1)), (slice(None), 0))
+            self.step(self.loss, {"expert": expert, "policy": take(played, rows)})
         logits = self.network.over(batch)
         forms = {"positive": softplus(logits), "negative": -softplus(-logits), "logit": logits}
         return forms[config.reward_form]
 
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         # In one pass, or batch normalisation would hide how the two differ.
-        both = tree_map(lambda *parts: torch.cat(parts), data["shown"], data["played"])
-        shown, played = network(both).chunk(2)
-        margins = torch.stack([shown, -played])
+        both = tree_map(lambda *parts: torch.cat(parts), data["expert"], data["policy"])
+        expert, policy = network(both).chunk(2)
+        margins = torch.stack([expert, -policy])
         return softplus(-margins).mean(), {"accuracy": (margins > 0).float().mean()}
 
 

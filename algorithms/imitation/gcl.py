@@ -44,9 +44,9 @@ class GCLConfig(RewardModelOptions, PPOConfig):
 
 
 def importance_weights(log_ratios: Tensor) -> Tensor:
-    """For samples of which half are the policy's, given the logs of exp(-cost) over its chances.
+    """Return normalised importance weights, given log(exp(-cost) / policy density) of each sample.
 
-    They come from an even mixture of the policy and the demonstrator, whose density is taken to be
+    The samples come from an even mixture of the policy and the expert, whose density is taken to be
     exp(-cost) / Z. So each has the weight 2 sigmoid(log_ratio - log Z), and Z makes the mean 1.
     Weights against the policy alone are unbounded, and one sample soon takes them all.
     """
@@ -73,41 +73,41 @@ class GuidedCost(RewardModel):
     def rewards(self, batch: Batch) -> Tensor:
         config = self.config
         for _ in range(config.reward_updates):
-            shown = self.shown(config.reward_batch_size, config.segment_length)
-            shown = pairs_in(shown) | {"has_step": shown["has_step"]}
-            self.step(self.loss, self.weighed(shown, self.played(batch)))
-        surprise: Tensor = -config.reward_entropy_coeff * batch.extras["log_probs"]
-        return surprise - self.network.over(batch)
+            expert = self.sample_demonstrations(config.reward_batch_size, config.segment_length)
+            expert = pairs_in(expert) | {"has_step": expert["has_step"]}
+            self.step(self.loss, self.with_weights(expert, self.sample_segments(batch)))
+        entropy_bonus: Tensor = -config.reward_entropy_coeff * batch.extras["log_probs"]
+        return entropy_bonus - self.network.over(batch)
 
-    def played(self, batch: Batch) -> dict[str, Tree]:
-        """Random segments, each within its episode."""
+    def sample_segments(self, batch: Batch) -> dict[str, Tree]:
+        """Return random segments of the batch, each cut off at the end of its episode."""
         (time, envs), count = batch.rewards.shape, self.config.reward_batch_size
         times = torch.randint(time, (count, 1)) + torch.arange(self.config.segment_length)
-        times, seats = times.to(self.device), torch.randint(envs, (count, 1)).to(self.device)
-        places = times.clamp(max=time - 1), seats
+        times, columns = times.to(self.device), torch.randint(envs, (count, 1)).to(self.device)
+        places = times.clamp(max=time - 1), columns
         ends = batch.ended[places].long()
         has_step = (times < time) & (ends.cumsum(1) == ends)
         return dict(take(steps_of(batch), places)) | {"has_step": has_step}
 
     @torch.no_grad()
-    def weighed(self, shown: Tree, played: Tree) -> dict[str, Tree]:
-        """Both kinds of segment in one set, with what each one's cost counts for in the loss.
+    def with_weights(self, expert: Tree, sampled: Tree) -> dict[str, Tree]:
+        """Join both kinds of segment, and add the coefficient of each one's cost in the loss.
 
         The loss is the demonstrations' mean cost plus the log of the normaliser. The gradient of
-        that log is minus the costs' gradients, weighted by exp(-cost) over the segment's chance.
+        that log is minus the costs' gradients, weighted by exp(-cost) over the segment's density.
         """
-        both = tree_map(lambda *parts: torch.cat(parts), shown, played)
-        log_chances = (over_time(self.log_probs, pairs_in(both)) * both["has_step"]).sum(1)
-        weights = importance_weights(-self.network.along(both).sum(1) - log_chances)
-        self.figures["effective_samples"] = float(1 / weights.square().sum())
-        shares = -len(weights) * weights
-        shares[: len(weights) // 2] += 2
-        return dict(both) | {"shares": shares}
+        both = tree_map(lambda *parts: torch.cat(parts), expert, sampled)
+        log_probs = (over_time(self.log_probs, pairs_in(both)) * both["has_step"]).sum(1)
+        weights = importance_weights(-self.network.along(both).sum(1) - log_probs)
+        self.metrics["effective_samples"] = float(1 / weights.square().sum())
+        coefficients = -len(weights) * weights
+        coefficients[: len(weights) // 2] += 2
+        return dict(both) | {"coefficients": coefficients}
 
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         costs = network.along(data)
         penalty = self.config.cost_penalty * costs.square().sum(1)
-        return (data["shares"] * costs.sum(1) + penalty).mean(), {}
+        return (data["coefficients"] * costs.sum(1) + penalty).mean(), {}
 
 
 @register_algorithm("GCL")

@@ -24,11 +24,11 @@ class MixedReplay(Replay):
         self.demonstrations, self.ratio = demonstrations, ratio
 
     def draw(self, count: int) -> Slots | None:
-        shown = int((torch.rand(count) < self.ratio).sum())
-        own = super().draw(count - shown) if shown < count else np.zeros(0, np.int64)
-        if own is None or not shown:
+        demos = int((torch.rand(count) < self.ratio).sum())
+        own = super().draw(count - demos) if demos < count else np.zeros(0, np.int64)
+        if own is None or not demos:
             return own
-        return np.concatenate([self.draw_demonstrations(shown), own])
+        return np.concatenate([self.draw_demonstrations(demos), own])
 
     def draw_demonstrations(self, count: int) -> Slots:
         return ~self.demonstrations.draw(count)
@@ -47,9 +47,9 @@ class MixedReplay(Replay):
             part.set_priorities(at, priorities[rows])
 
     def parts(self, slots: Slots) -> list[tuple[Any, Slots, Any]]:
-        """Each buffer that has some of these slots, with its own numbers for them, and where."""
-        shown = slots < 0
-        both = (self.demonstrations, ~slots[shown], shown), (super(), slots[~shown], ~shown)
+        """Return each buffer that holds some of `slots`, with its own slots and their mask."""
+        is_demo = slots < 0
+        both = (self.demonstrations, ~slots[is_demo], is_demo), (super(), slots[~is_demo], ~is_demo)
         return [part for part in both if len(part[1])]
 
     def gathered(self, slots: Slots, read: Callable[[Any, Slots], Tree]) -> dict[str, Tree]:
@@ -71,5 +71,5 @@ class MixedReplay(Replay):
         self.demonstrations.load_state_dict(state["demonstrations"])
 
 
-def _joined(shown: Any, own: Any) -> Any:
-    return np.concatenate([shown.reshape(-1, *own.shape[1:]), own])
+def _joined(demos: Any, own: Any) -> Any:
+    return np.concatenate([demos.reshape(-1, *own.shape[1:]), own])

@@ -32,8 +32,10 @@ class R2D3(R2D2[R2D3Config]):
     def make_replay(self, frames: int) -> Replay:
         config, options = self.config, self.config.replay_buffer_config
         stride = -(-config.sequence_length // 2)
-        shown = Demonstrations(config, self.task, options, stride)
-        return MixedReplay(shown, config.demo_ratio, options, frames, stride, config.burn_in)
+        demonstrations = Demonstrations(config, self.task, options, stride)
+        return MixedReplay(
+            demonstrations, config.demo_ratio, options, frames, stride, config.burn_in
+        )
 
     def read(self, slots: Slots) -> dict[str, Tree]:
         data = super().read(slots)

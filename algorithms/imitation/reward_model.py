@@ -35,7 +35,7 @@ class WithoutEnvReward(InputOptions):
 
 
 class RewardModelOptions(WithoutEnvReward):
-    """Goes before the learner's config among the bases."""
+    """The options of a reward model. List this before the learner's config as a base."""
 
     reward_lr: PositiveFloat = 1e-3
     """The learning rate of the reward's network, which is a copy of `model`."""
@@ -48,7 +48,7 @@ class RewardModelOptions(WithoutEnvReward):
 
 
 class RewardNetwork(nn.Module):
-    """One number `[batch]` for each of the `observations` and `actions`."""
+    """Maps `observations` and `actions` to one scalar each, `[batch]`."""
 
     def __init__(self, task: Task, config: Any) -> None:
         super().__init__()
@@ -80,13 +80,13 @@ class RewardNetwork(nn.Module):
         return outputs[:, 0]
 
     def along(self, sequences: Tree) -> Tensor:
-        """`[sequence, time]`, and 0 where `has_step` is false."""
+        """Return the outputs `[sequence, time]`, with 0 where `has_step` is false."""
         outputs: Tensor = over_time(self, pairs_in(sequences)) * sequences["has_step"]
         return outputs
 
     @torch.no_grad()
     def over(self, batch: Batch) -> Tensor:
-        """`[time, env]`."""
+        """Return the output for each step of a batch, `[time, env]`."""
         data = flatten_time(steps_of(batch))
         pieces = torch.arange(batch.size, device=batch.rewards.device).split(_STEPS_AT_ONCE)
         return torch.cat([self(take(data, rows)) for rows in pieces]).view_as(batch.rewards)
@@ -101,7 +101,7 @@ def steps_of(batch: Batch) -> dict[str, Tree]:
 
 
 class RewardModel(ABC):
-    """Its observation filter is the demonstrations', and stays so."""
+    """Trains a reward network, whose observation filter is fitted to the demonstrations alone."""
 
     def __init__(self, config: Any, task: Task, device: torch.device, held_out: float = 0) -> None:
         self.config, self.device, self.updates = config, device, 0
@@ -109,42 +109,42 @@ class RewardModel(ABC):
         self.network = RewardNetwork(task, config).to(device).eval()
         settings = config.model_copy(update={"weight_decay": config.reward_weight_decay})
         self.optimizer = Optimizer(self.network, settings, config.reward_lr)
-        self.figures: dict[str, float] = {}
+        self.metrics: dict[str, float] = {}
 
     @abstractmethod
     def rewards(self, batch: Batch) -> Tensor:
-        """Learn what there is to learn from a batch, and then score it, `[time, env]`."""
+        """Train the network as far as is due, and return the batch's rewards, `[time, env]`."""
 
     def step(self, loss: Any, data: Tree) -> None:
         self.optimizer.step(loss, data)
         self.updates += 1
 
     def begin(self) -> None:
-        """Before the first use of the network."""
+        """Fit the observation filter, if the network has not been trained yet."""
         if not self.updates:
             self.demonstrations.fit_filters(self.network)
 
-    def shown(self, count: int, length: int) -> dict[str, Tree]:
-        """Random pieces of demonstrations, `[count, length]`."""
+    def sample_demonstrations(self, count: int, length: int) -> dict[str, Tree]:
+        """Return random segments of the demonstrations, `[count, length]`."""
         data = self.demonstrations.sequences(self.demonstrations.draw(count), length)
         return dict(to_tensors(data, self.device))
 
     def summarize(self) -> dict[str, float]:
-        self.figures |= {f"reward_model_{k}": v for k, v in self.optimizer.means().items()}
-        return self.figures
+        self.metrics |= {f"reward_model_{k}": v for k, v in self.optimizer.means().items()}
+        return self.metrics
 
     def state_dict(self) -> dict[str, Any]:
         parts = {k: v.state_dict() for k, v in vars(self).items() if hasattr(v, "state_dict")}
-        return {"parts": parts, "updates": self.updates, "figures": self.figures}
+        return {"parts": parts, "updates": self.updates, "figures": self.metrics}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in state["parts"].items():
             getattr(self, name).load_state_dict(part)
-        self.updates, self.figures = state["updates"], dict(state["figures"])
+        self.updates, self.metrics = state["updates"], dict(state["figures"])
 
 
 class LearntReward(LearningAlgorithm[Any, Any]):
-    """Goes before a learner among the bases, and pays it what `reward_model` says."""
+    """Gives a learner `reward_model`'s rewards for the env's. List it first as a base."""
 
     def __init__(self, config: Any, policy: Any, device: torch.device) -> None:
         super().__init__(config, policy, device)
@@ -156,7 +156,7 @@ class LearntReward(LearningAlgorithm[Any, Any]):
     def rewards_for(self, batch: Batch) -> Tensor:
         self.reward_model.begin()
         rewards = self.reward_model.rewards(replace(batch, rewards=torch.zeros_like(batch.rewards)))
-        self.reward_model.figures["learnt_reward_mean"] = float(rewards.mean())
+        self.reward_model.metrics["learnt_reward_mean"] = float(rewards.mean())
         return rewards
 
     def summarize(self) -> dict[str, float]:

@@ -33,7 +33,7 @@ class RankedReward(RewardModel):
     """A reward under which the higher-ranked of two segments earns more."""
 
     def compare(self, segments: Tree, ranks: Tensor) -> None:
-        """One gradient step on the first half of the segments against the second."""
+        """Take one gradient step on the first half of the segments against the second."""
         halves = slice(len(ranks) // 2), slice(len(ranks) // 2, None)
         # A pair is cut to the same length, so that length alone wins nothing.
         has_step = segments["has_step"][halves[0]] & segments["has_step"][halves[1]]
@@ -42,7 +42,7 @@ class RankedReward(RewardModel):
         self.step(self.loss, {"first": first, "second": second, "order": order})
 
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        """Bradley and Terry's model of a choice. A tie teaches nothing."""
+        """Return the Bradley-Terry loss, in which ties count for 0, plus the reward penalty."""
         first, second = network.along(data["first"]), network.along(data["second"])
         losses = softplus(-data["order"] * (first - second).sum(1)) * data["order"].abs()
         penalty = (first.square() + second.square()).mean()
@@ -55,11 +55,11 @@ class TREXOptions(RankingOptions):
 
 
 class RankedByReturn(RankedReward):
-    """Of the recorded returns, only their order is used."""
+    """Ranks the demonstrations by their recorded returns, and uses only that order."""
 
     def __init__(self, config: Any, task: Task, device: torch.device) -> None:
         super().__init__(config, task, device, config.held_out)
-        self.figures["unequal_minibatches"] = 0
+        self.metrics["unequal_minibatches"] = 0
         returns = map(_return_of, self.demonstrations.trajectories())
         first = next(returns)
         if all(other == first for other in returns):
@@ -71,21 +71,23 @@ class RankedByReturn(RankedReward):
     def rewards(self, batch: Batch) -> Tensor:
         config = self.config
         while self.updates < config.reward_updates:
-            segments = self.shown(2 * config.reward_batch_size, config.segment_length)
+            segments = self.sample_demonstrations(
+                2 * config.reward_batch_size, config.segment_length
+            )
             returns = segments["episode_returns"][:, 0]
             self.compare(segments, returns)
-            self.figures["unequal_minibatches"] += float(returns.min() < returns.max())
+            self.metrics["unequal_minibatches"] += float(returns.min() < returns.max())
             if self.updates == config.reward_updates:
-                if not self.figures["unequal_minibatches"]:
+                if not self.metrics["unequal_minibatches"]:
                     raise InputError(
                         "config.input_memory_gb: the episodes that were held at once all had the"
                         " same return, so nothing was ranked. Raise it."
                     )
-                self.figures |= self.held_out_figures()
+                self.metrics |= self.held_out_metrics()
         return self.network.over(batch)
 
-    def held_out_figures(self) -> dict[str, float]:
-        """The share of unequal pairs of whole episodes whose order the reward gets right."""
+    def held_out_metrics(self) -> dict[str, float]:
+        """Measure the share of unequal pairs of held-out episodes that the reward ranks right."""
         sums = [
             (_return_of(episode), float(self.network.over(episode.to(self.device)).sum()))
             for episode in self.demonstrations.trajectories(held_out=True)
