@@ -6,12 +6,14 @@ import torch
 from helpers import ROOT, Loop, make_trial, save
 
 from algorithms.league.payoffs import Payoffs
+from algorithms.league.self_play import SelfPlayConfig
 from procgen_kit.api import Callbacks, take
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine
+from procgen_kit.options import option_names
 from procgen_kit.runs.preflight import prepare
 
 ROCK, PAPER, SCISSORS = range(3)
@@ -150,7 +152,9 @@ def exploitability(loop, shares):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_the_leagues_mixture_is_less_exploitable_than_naive_self_play(seed):
     (trial,) = load_trials(ROOT / "experiments/league/league-rock-paper-scissors.yaml")
-    config = {k: v for k, v in trial.to_dict()["config"].items() if "exploiter" not in k}
+    config = {
+        k: v for k, v in trial.to_dict()["config"].items() if k in option_names(SelfPlayConfig)
+    }
     naive = make_trial("matrix_game", "SelfPlay", **config | {"self_play_share": 1})
     whole, alone = (Loop(each, seed=seed) for each in (trial, naive))
     for loop in (whole, alone):

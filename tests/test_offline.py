@@ -22,6 +22,7 @@ from recorded import random_play, some_images, write_d4rl, write_images
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
+from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.runs.preflight import prepare
 
 EXACTLY = {"atol": 0, "rtol": 0}
@@ -231,3 +232,22 @@ def test_a_launch_reports_the_score_and_resumes(tmp_path):
     assert last["learners"]["default_policy"]["updates"] == 10
     for section in (last, last["evaluation"]):
         assert section["normalized_score"] == pytest.approx(2 * section["episode_reward_mean"])
+
+
+@pytest.mark.parametrize(
+    ("run", "before"),
+    [
+        ("CQL", {"backup_entropy": True}),
+        ("DQfD", {"l2_coeff": 0}),
+        (
+            "League",
+            {"verification_share": 0, "curriculum_win_rate": 0, "exploiter_must_beat": "average"},
+        ),
+    ],
+)
+def test_a_run_stored_by_release_1_keeps_the_update_that_it_had(run, before):
+    trial = make_trial("matrix_game", run) if run == "League" else make_trial(run=run, input="any")
+    stored = trial.to_dict()
+    assert all(stored["config"].pop(key) != value for key, value in before.items())
+    config = stored_trial("test", stored).config
+    assert {key: getattr(config, key) for key in before} == before

@@ -1,4 +1,4 @@
-"""Who has beaten whom, and what follows from it: ratings, and the mixture that none exploits."""
+"""A league's payoff table, with the ratings and the Nash mixture that follow from it."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_SKILL, _DOUBT = 25.0, 25 / 3
+_MU, _SIGMA = 25.0, 25 / 3
 _MOST_RATED_AT_ONCE = 64
 _INHERITED_GAMES = 2
 
@@ -21,7 +21,7 @@ class Payoffs(nn.Module):
     def __init__(self, players: int) -> None:
         super().__init__()
         self.register_buffer("points", torch.zeros(players, players))
-        self.register_buffer("skills", torch.tensor([[_SKILL, _DOUBT]]).repeat(players, 1))
+        self.register_buffer("skills", torch.tensor([[_MU, _SIGMA]]).repeat(players, 1))
 
     @property
     def games(self) -> Tensor:
@@ -29,11 +29,11 @@ class Payoffs(nn.Module):
 
     @property
     def win_rates(self) -> Tensor:
-        """A half for those who have not met."""
+        """Win rates with a prior of one drawn game, so a half for those who have not met."""
         return (self.points + 0.5) / (self.games + 1)
 
     def record(self, players: Tensor, leads: Tensor) -> None:
-        """`players` is `[match, 2]`, and `leads` the first one's return less the second's."""
+        """Add matches between `players`, `[match, 2]`, of whom the first led by `leads`."""
         from openskill.models import ThurstoneMostellerFull
 
         counts = players[:, 0] != players[:, 1]
@@ -50,16 +50,16 @@ class Payoffs(nn.Module):
         self.skills.copy_(torch.tensor([[rating.mu, rating.sigma] for rating in ratings]))
 
     def fade(self, players: int, share: float) -> None:
-        """The first so many are still learning, so only this share of their record is kept."""
+        """Decay the records of the first `players`, who are still learning, to this share."""
         self.points[:players] *= share
         self.points[players:, :players] *= share
 
     def forget(self, player: int) -> None:
         self.points[player] = self.points[:, player] = 0
-        self.skills[player] = torch.tensor([_SKILL, _DOUBT])
+        self.skills[player] = torch.tensor([_MU, _SIGMA])
 
     def inherit(self, child: int, parent: int) -> None:
-        """A snapshot begins with its parent's win rates, as if from a few games."""
+        """Give a snapshot its parent's rating and win rates, as if from a few games."""
         self.forget(child)
         scale = (_INHERITED_GAMES / self.games[parent]).clamp(max=1)
         self.points[child] = self.points[parent] * scale
@@ -67,7 +67,7 @@ class Payoffs(nn.Module):
         self.skills[child] = self.skills[parent]
 
     def elo(self, players: Tensor, anchor: int) -> list[float]:
-        """The likeliest ratings given the whole table. That of `players[anchor]` is 0."""
+        """Return the maximum-likelihood Elo ratings, with that of `players[anchor]` at 0."""
         import choix
 
         wins = self.points[players][:, players].double().cpu().numpy()
@@ -75,19 +75,19 @@ class Payoffs(nn.Module):
         return ((strengths - strengths[anchor]) * 400 / math.log(10)).tolist()  # type: ignore[no-any-return]
 
     def mixture(self, players: Tensor) -> Tensor:
-        """Chances for these players: a Nash equilibrium of the game of choosing among them.
+        """Return the Nash mixture over these players.
 
         A thin record can look flawless, so each player's is lowered by its standard error.
         """
         from scipy.optimize import linprog
 
-        doubt = (self.games[players][:, players] + 1).rsqrt().mean(1, keepdim=True)
-        edges = ((2 * self.win_rates - 1)[players][:, players] - doubt).double().cpu().numpy()
+        standard_errors = (self.games[players][:, players] + 1).rsqrt().mean(1, keepdim=True)
+        payoffs = (2 * self.win_rates - 1)[players][:, players] - standard_errors
         count = len(players)
         # The largest worst case: the last unknown is a value that no reply may push it below.
         solution = linprog(
             np.append(np.zeros(count), -1),
-            np.column_stack([-edges.T, np.ones(count)]),
+            np.column_stack([-payoffs.T.double().cpu().numpy(), np.ones(count)]),
             np.zeros(count),
             [np.append(np.ones(count), 0)],
             [1],

@@ -1,4 +1,4 @@
-"""A policy that holds a whole league: those who learn, their snapshots, and who is to meet whom."""
+"""A policy that holds a whole league: the learners, their snapshots and the matchmaking."""
 
 import copy
 from typing import Any
@@ -77,7 +77,7 @@ class Players(TeamActorCritic):
         return actions, extras | state, state
 
     def prepare_rollout(self) -> None:
-        """The config's `player` takes both sides."""
+        """Let the config's `player` take both sides."""
         names = {self.name(player): player for player in self.active.tolist()}
         self.matches.zero_()
         if self._player == "mixture":

@@ -67,13 +67,14 @@ class SelfPlay(MAPPO):
         first, second = extras["agent_returns"][counts].T
         policy.payoffs.fade(policy.learners, self.config.payoff_decay)
         policy.payoffs.record(extras["players"][counts], first - second)
-        figures = super().learn(batch) if self.learns_from(batch).any() else {}
+        metrics = super().learn(batch) if self.learns_from(batch).any() else {}
         for learner in range(policy.learners):
             self.review(learner, self.timesteps + batch.size)
         self.make_matches()
-        return figures
+        return metrics
 
     def review(self, learner: int, now: int) -> None:
+        """Add a snapshot of the learner to the league, if one is due."""
         if now - self.frozen_at[learner] >= self.config.snapshot_interval:
             self.freeze(learner, now)
 
@@ -86,28 +87,27 @@ class SelfPlay(MAPPO):
         policy.payoffs.inherit(place, learner)
 
     def least_needed(self) -> int:
-        """Of those with the smallest share in the mixture, the one that main beats most often."""
+        """Return the snapshot with the least Nash share, and of those the one main beats most."""
         policy, snapshots = self.policy, self.policy.snapshots
         need = 1000 * policy.payoffs.mixture(snapshots) - policy.payoffs.win_rates[MAIN, snapshots]
         return int(snapshots[1:][need[1:].argmin()])
 
-    def prioritized(self, learner: int) -> Tensor:
-        """`[player]`: chances over the snapshots."""
-        policy = self.policy
-        wins = policy.payoffs.win_rates[learner, policy.snapshots]
+    def pfsp(self, learner: int, candidates: Tensor, weighting: str | None = None) -> Tensor:
+        """Return prioritised fictitious self-play's distribution over `candidates`, `[player]`."""
+        wins = self.policy.payoffs.win_rates[learner, candidates]
         weights = {"hard": (1 - wins) ** 2, "even": wins * (1 - wins), "uniform": wins**0}
-        chances = torch.zeros_like(policy.matches[0])
-        chances[policy.snapshots] = weights[self.config.pfsp_weighting] + 1e-3
+        chances = torch.zeros_like(self.policy.matches[0])
+        chances[candidates] = weights[weighting or self.config.pfsp_weighting] + 1e-3
         return chances / chances.sum()
 
     def opponents(self, learner: int) -> Tensor:
-        """`[player]`: whom a learner is to meet."""
-        chances = (1 - self.config.self_play_share) * self.prioritized(learner)
+        """Return the distribution of a learner's opponents, `[player]`."""
+        chances = (1 - self.config.self_play_share) * self.pfsp(learner, self.policy.snapshots)
         chances[learner] += self.config.self_play_share
         return chances  # type: ignore[no-any-return]
 
     def share_of(self, learner: int) -> float:
-        """Of the matches that teach."""
+        """Return the learner's share of the training matches."""
         return 1
 
     def make_matches(self) -> None:
@@ -123,8 +123,8 @@ class SelfPlay(MAPPO):
 
     def summarize(self) -> dict[str, float]:
         policy = self.policy
-        elo, figures = policy.payoffs.elo(policy.active, policy.first_snapshot), {}
+        elo, metrics = policy.payoffs.elo(policy.active, policy.first_snapshot), {}
         for learner, role in enumerate(policy.roles):
-            figures[f"{role}_elo"] = elo[learner]
-            figures[f"{role}_skill"] = float(policy.payoffs.skills[learner, 0])
-        return figures | {"snapshots": len(policy.snapshots)}
+            metrics[f"{role}_elo"] = elo[learner]
+            metrics[f"{role}_skill"] = float(policy.payoffs.skills[learner, 0])
+        return metrics | {"snapshots": len(policy.snapshots)}
