@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 from pydantic import PositiveInt, model_validator
+from torch import Tensor
 
 from envs.procgen_env_wrapper import ProcgenOptions, make_procgen
 from procgen_kit.api import (
@@ -46,13 +47,37 @@ class FrameStack(VectorWrapper):
         return step._replace(observations=stacks)
 
 
+class FrameDifferenceSpace(spaces.Box):
+    """Stacks in which each frame but the newest is `next // 2 - frame // 2 + 128`.
+
+    Augmentations use the two methods, on `uint8` tensors `[..., channel]`, to work on the frames.
+    """
+
+    def __init__(self, shape: tuple[int, ...], frame_channels: int) -> None:
+        super().__init__(0, 255, shape, np.uint8)
+        self.frame_channels = frame_channels
+
+    def to_frames(self, stacks: Tensor) -> Tensor:
+        """Return the frames. The older ones lost their lowest bit, and take the newest one's."""
+        frames = stacks.unflatten(-1, (-1, self.frame_channels)).clone()
+        for at in reversed(range(frames.shape[-2] - 1)):  # The arithmetic wraps around at 256.
+            frames[..., at, :] = frames[..., at + 1, :] - 2 * frames[..., at, :]
+        return frames.flatten(-2)
+
+    def to_differences(self, frames: Tensor) -> Tensor:
+        """Return what the env shows for these frames."""
+        stacks, halves, channels = frames.clone(), frames >> 1, self.frame_channels
+        stacks[..., :-channels] = halves[..., channels:] - halves[..., :-channels] + 128
+        return stacks
+
+
 class FrameDifference(VectorWrapper):
     """In a stack, each frame but the newest becomes its change to the next, with 128 for none."""
 
     def __init__(self, env: FrameStack) -> None:
         super().__init__(env)
         self.channels = env.channels
-        self.observation_space = spaces.Box(0, 255, env.observation_space.shape, np.uint8)
+        self.observation_space = FrameDifferenceSpace(env.stacks.shape[1:], env.channels)
 
     def differences(self, stacks: NDArray[np.uint8]) -> NDArray[np.uint8]:
         # On the flat bytes, as above. It wraps around at 256, which leaves 1 to 255.

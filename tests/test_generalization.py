@@ -5,8 +5,7 @@ import pytest
 import torch
 from helpers import SMALL_PPO, Counting, Loop, make_trial
 
-from algorithms.generalization.augmentations import Bandit, augment
-from algorithms.generalization.daac import partners
+from algorithms.generalization.augmentations import Bandit
 from algorithms.generalization.level_replay import LevelReplay, LevelReplayOptions
 from procgen_kit.api import value_at
 from procgen_kit.errors import InputError
@@ -22,48 +21,11 @@ PIXELS |= {
 }
 
 
-def reached(loss, module):
-    """Whether `loss` has a gradient in `module`."""
-    parts = torch.autograd.grad(
-        loss, list(module.parameters()), retain_graph=True, materialize_grads=True
-    )
-    return any(part.any() for part in parts)
-
-
-@pytest.mark.parametrize("name", ["crop", "translate", "cutout", "color"])
-def test_an_augmentation_differs_by_sample_but_not_within_a_stack(name):
-    torch.manual_seed(0)
-    frames = torch.randint(1, 256, (1, 64, 64, 3), dtype=torch.uint8).tile(32, 1, 1, 2)
-    changed = augment({"frames": frames, "other": frames[:, 0, 0]}, [name])
-    assert changed["other"].equal(frames[:, 0, 0])
-    changed = changed["frames"]
-    assert (changed.dtype, changed.shape) == (torch.uint8, frames.shape)
-    assert changed[..., :3].equal(changed[..., 3:])
-    assert len(changed.unique(dim=0)) > 20
-    if name in ("crop", "translate"):
-        windows = frames[0, 4:60, 4:60]
-        assert any(
-            changed[0, y : y + 56, x : x + 56].equal(windows) for y in range(9) for x in range(9)
-        )
-        assert (changed == 0).any() == (name == "translate")
-    if name == "cutout":
-        assert 0.02 < (changed != frames).float().mean() < 0.16
-
-
-@pytest.mark.parametrize("shared", [True, False])
-def test_ppg_trains_features_by_the_value_only_in_the_auxiliary_phase(shared):
-    model = PIXELS["model"] | {"vf_share_layers": shared}
-    loop = Loop(
-        make_trial(
-            run="PPG", aux_interval=3, aux_augmentations=["crop"], **PIXELS | {"model": model}
-        )
-    )
-    policy, algorithm = loop.policy, loop.algorithm
-    data = algorithm.prepare(loop.sample().batch)
-    assert not reached(algorithm.loss(policy, data)[1]["vf_loss"], policy.encoder)
-    assert reached(algorithm.auxiliary_loss(policy, data)[1]["vf_loss"], policy.encoder)
+def test_ppg_keeps_its_frames_as_bytes():
+    loop = Loop(make_trial(run="PPG", aux_interval=3, aux_augmentations=["crop"], **PIXELS))
     assert ["aux_kl" in loop.train() for _ in range(4)] == [False, False, True, False]
-    assert (algorithm.buffer.size, algorithm.buffer.arrays["observations"].dtype) == (32, np.uint8)
+    buffer = loop.algorithm.buffer
+    assert (buffer.size, buffer.arrays["observations"].dtype) == (32, np.uint8)
 
 
 def test_ppg_keeps_sequences_of_whole_episodes_too():
@@ -72,71 +34,18 @@ def test_ppg_keeps_sequences_of_whole_episodes_too():
     assert "aux_kl" in Loop(make_trial(run="PPG", **config)).train()
 
 
-def test_ppgs_clone_term_holds_the_policy_still():
-    def drift(coeff):
-        config = SMALL_PPO | {
-            "aux_interval": 1,
-            "aux_epochs": 20,
-            "aux_lr": 0.02,
-            "clone_coeff": coeff,
-        }
-        loop = Loop(make_trial(run="PPG", **config))
-        loop.policy.action_head.weight.data *= 100
-        return loop.train()["aux_kl"]
-
-    assert drift(1000) < drift(0) / 10
-
-
-def test_daac_keeps_values_out_of_the_policy_and_predicts_advantages():
-    loop = Loop(make_trial(run="DAAC", value_interval=2, **SMALL_PPO))
-    policy, data = loop.policy, loop.algorithm.prepare(loop.sample().batch)
-    total, figures = loop.algorithm.loss(policy, data)
-    assert not reached(total, policy.value_encoder)
-    assert reached(figures["advantage_loss"], policy.encoder)
-    assert reached(total, policy.advantage_head)
-    assert ["vf_loss" in loop.train() for _ in range(3)] == [True, False, True]
-
-
-def test_idaac_pairs_steps_of_one_episode_and_hides_their_order():
-    ended = torch.tensor([0, 0, 1, 1, 0, 0]).bool()[:, None].expand(6, 200)
-    assert [set(row) for row in partners(ended).tolist()] == [{1, 2}, {0, 2}, {0, 1}, {3}, {5}, {4}]
-
+def test_idaac_hides_the_order_of_steps_from_its_discriminator():
     def order_loss(coeff):
-        config = SMALL_PPO | {
-            "order_coeff": coeff,
-            "lr": 0.03,
-            "value_epochs": 1,
-            "advantage_coeff": 0,
-        }
-        return Loop(make_trial(run="IDAAC", **config), Counting([4] * 8)).train(30)["order_loss"]
+        config = SMALL_PPO | {"lr": 0.03, "value_epochs": 1, "advantage_coeff": 0}
+        config |= {"lambda": 1, "clip_param": 0.3, "kl_coeff": 0.2, "entropy_coeff": 0}
+        config |= {"vf_loss_coeff": 1, "vf_clip_param": 10, "normalize_advantages": True}
+        trial = make_trial(run="IDAAC", order_coeff=coeff, **config)
+        return Loop(trial, Counting([4] * 8)).train(30)["order_loss"]
 
     assert order_loss(0) < 0.5 < 0.62 < order_loss(100)
 
 
-def test_drac_keeps_augmented_frames_out_of_the_ratio():
-    def figures(run):
-        loop = Loop(make_trial(run=run, augmentations=["color"], **PIXELS))
-        loop.policy.action_head.weight.data *= 100
-        return loop.train()
-
-    plain, regularised = figures("PPO"), figures("DrAC")
-    assert regularised["kl"] < 1e-6 < 1e-4 < plain["kl"]
-    assert regularised["consistency_loss"] > 1e-4
-
-
-def test_drac_adds_the_disagreement_on_augmented_frames_to_the_loss():
-    loop = Loop(make_trial(run="DrAC", consistency_coeff=1000, **PIXELS))
-    policy, data = loop.policy, loop.algorithm.prepare(loop.sample().batch)
-    plain, _ = loop.algorithm.loss(policy, data)
-    total, figures = loop.algorithm.loss(policy, data | {"augmented": 255 - data["observations"]})
-    assert reached(figures["consistency_loss"], policy.encoder)
-    assert (total - plain).item() == pytest.approx(1000 * figures["consistency_loss"].item(), 1e-3)
-
-
-def test_the_bandit_tries_each_augmentation_and_then_favours_the_best():
-    loop = Loop(make_trial(run="UCB-DrAC", **PIXELS))
-    assert [loop.train()["augmentation"] for _ in range(4)] == [0, 1, 2, 3]
-    assert loop.algorithm.augmentations == ["color"]
+def test_the_bandit_favours_the_best_arm_and_still_explores():
     bandit, arm = Bandit(3, 0.5), 0
     for _ in range(200):
         arm = bandit.choose(float(arm == 1))

@@ -87,7 +87,7 @@ def test_acers_correction_makes_up_for_the_truncation():
         **dict.fromkeys(("terminated", "has_step"), torch.ones(2, 2).bool()),
     }
     gains = loop.algorithm.discrete_terms(
-        loop.policy, logits.expand(2, 2, 2), torch.zeros(2, 2, 8), data
+        loop.policy, logits.log_softmax(0).expand(2, 2, 2), torch.zeros(2, 2, 8), data
     )[0]
     true = torch.autograd.grad(logits.softmax(0) @ q, logits)
     torch.testing.assert_close(torch.autograd.grad(old @ gains[:, 0], logits), true)

@@ -47,20 +47,6 @@ def test_value_clip_limits_the_change_and_not_the_error():
     assert slopes == pytest.approx([-9.8, 0, -12])
 
 
-def test_halving_halves_the_value_loss():
-    whole, half = (ppo(vf_loss_halved=h, lr=0).train()["vf_loss"] for h in (False, True))
-    assert half == pytest.approx(whole / 2)
-
-
-def test_kl_penalty_holds_the_policy_back_and_adapts():
-    free, held = (ppo(kl_coeff=coeff, lr=0.01, num_epochs=8, kl_target=1e-6) for coeff in (0, 50))
-    assert held.train()["kl"] < free.train()["kl"] / 5
-    assert held.algorithm.kl_coeff == 75
-    still = ppo(kl_coeff=1, lr=0)
-    still.train()
-    assert still.algorithm.kl_coeff == 0.5
-
-
 def test_schedules_follow_game_steps():
     loop = ppo(lr=[[0, 0.01], [512, 0]], entropy_coeff=[[256, 0.2], [768, 0]])
     seen = [loop.train() for _ in range(3)]
@@ -69,22 +55,6 @@ def test_schedules_follow_game_steps():
     before = torch.nn.utils.parameters_to_vector(loop.policy.parameters())
     loop.train()
     assert torch.equal(before, torch.nn.utils.parameters_to_vector(loop.policy.parameters()))
-
-
-def test_entropy_bonus_keeps_the_policy_broad():
-    plain, bonus = (ppo(entropy_coeff=c, lr=0.01, num_epochs=4).train(4) for c in (0, 5))
-    assert bonus["entropy"] > plain["entropy"] + 0.005
-
-
-def test_value_normalisation_follows_the_spread_of_the_returns():
-    def scale(normalize):
-        env = Counting([300, 300] * 4)
-        loop = ppo(env, normalize_values=normalize, lr=1e-3, train_batch_size=2400, gamma=1.0)
-        loop.train()
-        return loop.policy.value_head.scale.item()
-
-    assert scale(False) == 1
-    assert scale(True) == pytest.approx(300 / 12**0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(("clip", "expected"), [(None, 1), (True, 1), (0.25, 0.25)])

@@ -7,7 +7,9 @@ from gymnasium import spaces
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from algorithms.policy_gradient.ppo import PPO, PPOConfig
+from algorithms.generalization.defaults import ClippedPPOConfig
+from algorithms.policy_gradient.components import Outputs
+from algorithms.policy_gradient.ppo import PPO
 from procgen_kit.api import (
     ActorCritic,
     Batch,
@@ -22,7 +24,7 @@ from procgen_kit.api import (
 )
 
 
-class DAACConfig(PPOConfig):
+class DAACConfig(ClippedPPOConfig):
     takes_lstm: ClassVar[bool] = False
 
     num_epochs: PositiveInt = 1
@@ -69,19 +71,29 @@ class DAAC(PPO):
         return DecoupledPolicy(config, task)
 
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
-        config, figures = self.config, super().improve(batch, data)
+        config, metrics = self.config, super().improve(batch, data)
         if self.batches % config.value_interval == 0:
             wanted = {key: data[key] for key in ("observations", "values", "targets")}
             for _ in range(config.value_epochs):
                 for rows in minibatch_indices(batch.size, config.minibatch_size, self.device):
-                    self.value_optimizer.step(self.critic_loss, wanted, rows)
-            figures["vf_loss"] = self.value_optimizer.means()["vf_loss"]
+                    self.value_optimizer.step(self.critic_loss, *self.minibatch(wanted, rows))
+            means = self.value_optimizer.means()
+            metrics |= {name: mean for name, mean in means.items() if name.startswith("vf_")}
         self.batches += 1
-        return figures
+        return metrics
 
     def critic_loss(self, critic: nn.Module, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        vf_loss = self.value_error(critic(data["observations"]), data)
-        return self.config.vf_loss_coeff * vf_loss, {"vf_loss": vf_loss}
+        """Return the value network's loss, which no other network shares, and its metrics."""
+        values = critic(data["observations"])
+        vf_loss = self.value_error(values, data)
+        total, metrics = self.add_component_losses(
+            self.config.vf_loss_coeff * vf_loss,
+            {"loss": vf_loss},
+            lambda observations: Outputs(values=critic(observations)),
+            Outputs(values=values),
+            data,
+        )
+        return total, {f"vf_{name}": value for name, value in metrics.items()}
 
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.actor_loss(policy, policy.encoder(data["observations"]), data)
@@ -89,18 +101,18 @@ class DAAC(PPO):
     def actor_loss(
         self, actor: Any, features: Tensor, data: Tree
     ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return PPO's policy loss plus the weighted error of the predicted advantages."""
         parameters = actor.action_head(features)
-        total, figures = self.policy_error(parameters, data)
+        total, metrics = self.policy_error(parameters, data)
         predicted = actor.advantage_head(features).gather(1, data["actions"][:, None])[:, 0]
-        error = figures["advantage_loss"] = (predicted - data["advantages"]).square().mean()
-        if "augmented" in data:
-            again = actor.action_head(actor.encoder(data["augmented"]))
-            drift = self.policy.distribution.kl(parameters.detach(), again).mean()
-            total, figures["consistency_loss"] = (
-                total + self.config.consistency_coeff * drift,
-                drift,
-            )
-        return total + self.config.advantage_coeff * error, figures
+        error = metrics["advantage_loss"] = (predicted - data["advantages"]).square().mean()
+        return self.add_component_losses(
+            total + self.config.advantage_coeff * error,
+            metrics,
+            lambda observations: Outputs(actor.action_head(actor.encoder(observations))),
+            Outputs(parameters),
+            data,
+        )
 
 
 class IDAACConfig(DAACConfig):
@@ -140,6 +152,7 @@ class IDAAC(DAAC):
         return super().prepare(batch) | dict(flatten_time(pair))
 
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
+        """Train the discriminator for one epoch on the current features, and then as DAAC does."""
         for rows in minibatch_indices(batch.size, self.config.minibatch_size, self.device):
             with torch.no_grad():
                 pairs = [self.pair(self.policy, data, piece) for piece in rows.split(128)]
@@ -155,12 +168,14 @@ class IDAAC(DAAC):
 
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         features = policy.encoder(data["observations"])
-        total, figures = self.actor_loss(policy, features, data)
-        guess = self.discriminator(torch.cat([features, policy.encoder(data["partners"])], 1))
-        doubt = nn.functional.binary_cross_entropy_with_logits(guess, torch.full_like(guess, 0.5))
-        return total + self.config.order_coeff * doubt, figures | {"confusion_loss": doubt}
+        total, metrics = self.actor_loss(policy, features, data)
+        logits = self.discriminator(torch.cat([features, policy.encoder(data["partners"])], 1))
+        confusion = nn.functional.binary_cross_entropy_with_logits(
+            logits, torch.full_like(logits, 0.5)
+        )
+        return total + self.config.order_coeff * confusion, metrics | {"confusion_loss": confusion}
 
 
 def _order_loss(discriminator: nn.Module, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-    guess = discriminator(data["pairs"])[:, 0]
-    return nn.functional.binary_cross_entropy_with_logits(guess, data["is_earlier"]), {}
+    logits = discriminator(data["pairs"])[:, 0]
+    return nn.functional.binary_cross_entropy_with_logits(logits, data["is_earlier"]), {}

@@ -13,9 +13,9 @@ _MOST_LEVELS = 1_000_000
 
 class LevelReplayOptions(Options):
     temperature: PositiveFloat = 0.1
-    """A level's chance falls with its rank to the power of one over this."""
+    """β: a level's probability falls with its rank to the power of one over this."""
     staleness: Fraction = 0.1
-    """The share of the chance that goes by how long ago a level was played."""
+    """ρ: the share of the probability that goes by how long ago a level was played."""
 
 
 class LevelReplay:
@@ -34,15 +34,16 @@ class LevelReplay:
         """In batches since a level was played, or -1 if it never was."""
 
     def note(self, level_seeds: Tensor, advantages: Tensor) -> None:
+        """Score the levels of one batch, given each step's level seed and advantage."""
         levels, sizes = (level_seeds.flatten() - self.first).cpu(), advantages.flatten().abs().cpu()
         self.age += self.age >= 0
         self.age[levels] = 0
         self.scores.scatter_reduce_(0, levels, sizes.double(), "mean", include_self=False)
 
     def probabilities(self) -> Tensor:
-        """An unseen level keeps its uniform chance, and those that were seen share the rest."""
+        """Return each level's probability. An unseen level keeps its uniform share."""
         seen, options = self.age >= 0, self.options
-        chances = torch.full_like(self.scores, 1 / len(seen))
+        probabilities = torch.full_like(self.scores, 1 / len(seen))
         if seen.any():
             ranks = 1 + self.scores[seen].argsort(descending=True, stable=True).argsort()
             by_score = ranks.double() ** (-1 / options.temperature)
@@ -50,8 +51,8 @@ class LevelReplay:
             mixed = (by_score / by_score.sum()).lerp(
                 (by_age / by_age.sum()).double(), options.staleness
             )
-            chances[seen] = mixed * seen.double().mean()
-        return chances / chances.sum()
+            probabilities[seen] = mixed * seen.double().mean()
+        return probabilities / probabilities.sum()
 
     def message(self) -> dict[str, Any]:
         return {"level_probabilities": self.probabilities().numpy()}

@@ -7,8 +7,10 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from algorithms.generalization.augmentations import Augmentation, augment, require_images
-from algorithms.policy_gradient.ppo import PPO, PPOConfig
+from algorithms.generalization.augmentations import Augmentation, require_images
+from algorithms.generalization.components import Augmenter
+from algorithms.generalization.defaults import ClippedPPOConfig
+from algorithms.policy_gradient.ppo import PPO
 from procgen_kit.api import (
     ActorCritic,
     Batch,
@@ -24,7 +26,7 @@ from procgen_kit.api import (
 )
 
 
-class PPGConfig(PPOConfig):
+class PPGConfig(ClippedPPOConfig):
     num_epochs: PositiveInt = 1
     aux_interval: PositiveInt = 32
     """Iterations between auxiliary phases, each of which goes over all their observations."""
@@ -60,7 +62,7 @@ class PhasicPolicy(ActorCritic):
         return self.action_parameters(features), self.value_head(features.detach())
 
     def auxiliary(self, observations: Tree) -> tuple[Tensor, list[Tensor]]:
-        """The action parameters, and each value that the auxiliary phase fits."""
+        """Return the action parameters, and each value that the auxiliary phase fits."""
         features = self.features(observations)
         if self.aux_head is None:
             return self.action_parameters(features), [self.value_head(features)]
@@ -70,7 +72,7 @@ class PhasicPolicy(ActorCritic):
 
 
 class AuxiliaryBuffer:
-    """In main memory, with frames as `uint8`."""
+    """The samples for the next auxiliary phase, in main memory, with frames as `uint8`."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
@@ -110,7 +112,9 @@ class PPG(PPO):
     def __init__(self, config: PPGConfig, policy: PhasicPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)
         if config.aux_augmentations:
-            require_images(self.task.observation_space, "aux_augmentations")
+            require_images(
+                self.task.observation_space, "aux_augmentations", config.aux_augmentations
+            )
         self.aux_optimizer = Optimizer(policy, config, config.aux_lr)
         envs = 1 if config.batch_mode == "complete_episodes" else config.num_envs
         self.length = min(policy.sequence_length, config.round_length(envs))
@@ -127,7 +131,7 @@ class PPG(PPO):
         return min(everything, config.aux_buffer_size or everything)
 
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
-        figures = super().improve(batch, data)
+        metrics = super().improve(batch, data)
         kept = {key: data[key] for key in ("observations", "targets")}
         if self.policy.memories and (length := data["targets"].shape[1]) > self.length:
             state = kept["observations"]["state"]
@@ -140,12 +144,15 @@ class PPG(PPO):
             self.buffer.add(kept)
         self.batches_kept += 1
         if self.batches_kept >= self.config.aux_interval and self.buffer.size:
-            figures |= self.auxiliary_phase()
+            metrics |= self.auxiliary_phase()
             self.buffer.size = self.batches_kept = 0
-        return figures
+        return metrics
 
     def auxiliary_phase(self) -> dict[str, float]:
+        """Fit the values to the buffer's targets, while a KL term holds the policy where it is."""
         config, policy, size = self.config, self.policy, self.buffer.size
+        space = self.task.observation_space
+        augmenter = Augmenter(config.aux_augmentations, config.augmentation_pad, space, policy)
         each = max(1, (config.aux_minibatch_size or config.minibatch_size) // self.length)
         with torch.no_grad():
             pieces = torch.arange(size).split(max(1, 128 // self.length))
@@ -154,11 +161,12 @@ class PPG(PPO):
         for _ in range(config.aux_epochs):
             for rows in minibatch_indices(size, each, self.device):
                 data = self.buffer.read(rows, self.device) | {"action_parameters": before[rows]}
-                data["observations"] = augment(data["observations"], config.aux_augmentations)
+                data["observations"] = augmenter.augment(data["observations"])
                 self.aux_optimizer.step(self.auxiliary_loss, data)
         return {f"aux_{name}": value for name, value in self.aux_optimizer.means().items()}
 
     def auxiliary_loss(self, policy: PhasicPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return L^joint plus, with two networks, the value network's L^value."""
         parameters, values = policy.auxiliary(data["observations"])
         errors = (torch.stack(values) - data["targets"]) / policy.value_head.scale
         vf_loss = errors.square().sum(0).mean() / 2

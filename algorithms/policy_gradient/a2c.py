@@ -55,7 +55,7 @@ def actor_critic_loss(
     data: Tree,
     weights: tuple[float, float],
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """`weights` are those of the value error and of the entropy."""
+    """Return A2C's loss and metrics. `weights` are those of the value error and the entropy."""
     log_probs = policy.distribution.log_prob(parameters, data["actions"])
     policy_loss = -(log_probs * data["advantages"]).mean()
     vf_loss = (values - data["targets"]).square().mean() / 2
@@ -68,7 +68,7 @@ ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 
 
 class PolicyGradient(LearningAlgorithm[ConfigT, ActorCritic]):
-    """One network and one optimiser, with figures once an iteration."""
+    """The base of A2C and IMPALA: one network and one optimiser, with metrics each iteration."""
 
     def __init__(self, config: ConfigT, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)

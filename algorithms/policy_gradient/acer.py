@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from algorithms.policy_gradient.off_policy_ppo import ReplayedPolicy, ReplayedPolicyConfig
 from procgen_kit.api import (
+    Added,
     Batch,
     InputError,
     OffPolicyAlgorithm,
@@ -25,6 +26,8 @@ from procgen_kit.api import (
 )
 
 _ACTIONS_FOR_THE_MEAN = 5
+_LEAST_PROBABILITY = 1e-8
+"""Gradients with respect to a probability are divided by it, and then squared."""
 
 
 class ACERConfig(ReplayedPolicyConfig):
@@ -39,6 +42,8 @@ class ACERConfig(ReplayedPolicyConfig):
     """Importance weights above this are cut, and a correction makes up for the bias."""
     trust_region: PositiveFloat | None = 1
     """The most that a sample's gradient may raise its KL from the average policy."""
+    trust_region_in_logits: Annotated[bool, Added(before=True)] = False
+    """With discrete actions, take that gradient in the logits. The paper takes probabilities."""
 
 
 class ACERPolicy(ReplayedPolicy):
@@ -52,7 +57,7 @@ class ACERPolicy(ReplayedPolicy):
         self.q_head = nn.Linear(width, size) if self.is_discrete else nn.Sequential(*hidden)
 
     def parts(self, observations: Tree) -> tuple[Tensor, Tensor]:
-        """The action parameters, and the critic's features."""
+        """Return the action parameters, and the critic's features."""
         network = self.network
         features = network.features(observations)
         parameters = network.action_parameters(features)
@@ -82,7 +87,7 @@ def retrace(data: Tree, q: Tensor, values: Tensor, traces: Tensor, gamma: float)
 
 
 def within_trust_region(gradient: Tensor, kl_gradient: Tensor, limit: float) -> Tensor:
-    """The nearest direction that raises the KL by at most `limit`, for each sample."""
+    """Return each sample's nearest direction that raises the KL by at most `limit` (eq. 12)."""
     excess = ((gradient * kl_gradient).sum(-1) - limit) / (kl_gradient.square().sum(-1) + 1e-8)
     return gradient - excess.clamp(min=0)[..., None] * kl_gradient
 
@@ -112,7 +117,7 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
         return self.replay.sequences(slots, self.config.rollout_fragment_length + 1)
 
     def store(self, batch: Batch) -> Slots:
-        """Also takes one step on the fresh batch, before any on replayed ones."""
+        """Store the batch, and take the on-policy step that precedes those from replay."""
         slots, ended = super().store(batch), batch.ended.cpu()
         if self.replay.added < self.config.num_steps_sampled_before_learning_starts:
             return slots
@@ -133,46 +138,63 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
         return self.optimizer.step(self.loss, data | {"shares": shares, "average": average})
 
     def loss(self, policy: ACERPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        config, distribution, shares = self.config, policy.network.distribution, data["shares"]
-        parameters, features = over_time(policy.parts, data["observations"])
-        # The trust region is taken in the distribution's parameters, so they are cut loose here.
-        loose = parameters.detach().requires_grad_()
-        terms = self.discrete_terms if policy.is_discrete else self.continuous_terms
-        gain, errors = terms(policy, loose, features, data)
-        entropy, kl = distribution.entropy(loose), distribution.kl(data["average"], loose)
+        """Return a loss whose gradient is the trust region's step plus the critic's gradient."""
+        config, shares = self.config, data["shares"]
+        statistics, features = over_time(policy.parts, data["observations"])
+        in_probabilities = policy.is_discrete and not config.trust_region_in_logits
+        # The trust region is solved for a detached copy of the distribution's statistics, φ.
+        if in_probabilities:
+            statistics = statistics.softmax(-1)
+            phi = statistics.detach().clamp(min=_LEAST_PROBABILITY).requires_grad_()
+        else:
+            phi = statistics.detach().requires_grad_()
+        if policy.is_discrete:
+            logs = phi.log() if in_probabilities else phi.log_softmax(-1)
+            gain, errors = self.discrete_terms(policy, logs, features, data)
+            average = data["average"].log_softmax(-1)
+            entropy, kl = -(logs.exp() * logs).sum(-1), (average.exp() * (average - logs)).sum(-1)
+        else:
+            gain, errors = self.continuous_terms(policy, phi, features, data)
+            distribution = policy.network.distribution
+            entropy, kl = distribution.entropy(phi), distribution.kl(data["average"], phi)
         gain = gain + value_at(config.entropy_coeff, self.timesteps) * entropy
-        (direction,) = torch.autograd.grad(gain.sum(), loose)
+        direction = gradient = torch.autograd.grad(gain.sum(), phi, retain_graph=True)[0]
         if config.trust_region:
-            (kl_gradient,) = torch.autograd.grad(kl.sum(), loose)
-            direction = within_trust_region(direction, kl_gradient, config.trust_region)
-        policy_loss = -(shares * (direction * parameters).sum(-1)).mean()
+            (kl_gradient,) = torch.autograd.grad(kl.sum(), phi)
+            direction = within_trust_region(gradient, kl_gradient, config.trust_region)
+        policy_loss = -(shares * (direction * statistics).sum(-1)).mean()
         vf_loss = (shares * errors).mean() / 2
         return policy_loss + config.vf_loss_coeff * vf_loss, {
             "vf_loss": vf_loss,
             "entropy": (shares * entropy).mean(),
             "kl": (shares * kl).mean(),
+            "trust_region_fraction": (shares * (direction != gradient).any(-1)).mean(),
             "errors": (shares * errors).mean(1).sqrt(),
         }
 
-    def discrete_terms(
-        self, policy: ACERPolicy, logits: Tensor, features: Tensor, data: Tree
-    ) -> Any:
-        """Each step's gain for the policy, and its squared error for the critic."""
-        most, taken = self.config.truncation, data["actions"][..., None]
-        logs, all_q = logits.log_softmax(-1), policy.q_head(features)
+    def discrete_terms(self, policy: ACERPolicy, logs: Tensor, features: Tensor, data: Tree) -> Any:
+        """Return each step's policy objective (eq. 9) and critic error, given log-probabilities."""
+        truncation, taken = self.config.truncation, data["actions"][..., None]
+        all_q = policy.q_head(features)
         q = all_q.gather(-1, taken)[..., 0]
         with torch.no_grad():
-            chances, ratios = logs.exp(), (logs - data["action_parameters"].log_softmax(-1)).exp()
-            values, ratio = (chances * all_q).sum(-1), ratios.gather(-1, taken)[..., 0]
+            probabilities, ratios = (
+                logs.exp(),
+                (logs - data["action_parameters"].log_softmax(-1)).exp(),
+            )
+            values, ratio = (probabilities * all_q).sum(-1), ratios.gather(-1, taken)[..., 0]
             targets = retrace(data, q, values, ratio.clamp(max=1), self.config.gamma)
-            sampled = ratio.clamp(max=most) * (targets - values)
-            correction = chances * (1 - most / ratios).clamp(min=0) * (all_q - values[..., None])
+            sampled = ratio.clamp(max=truncation) * (targets - values)
+            correction = (
+                probabilities * (1 - truncation / ratios).clamp(min=0) * (all_q - values[..., None])
+            )
         gain = sampled * logs.gather(-1, taken)[..., 0] + (correction * logs).sum(-1)
         return gain, (q - targets).square()
 
     def continuous_terms(
         self, policy: ACERPolicy, parameters: Tensor, features: Tensor, data: Tree
     ) -> Any:
+        """Return each step's policy objective and critic error, as in the paper's algorithm 3."""
         config, distribution, taken = self.config, policy.network.distribution, data["actions"]
         other = distribution.sample(parameters.detach())
         logs, other_logs = (distribution.log_prob(parameters, each) for each in (taken, other))

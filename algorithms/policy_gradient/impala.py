@@ -33,9 +33,9 @@ class IMPALAConfig(PolicyGradientConfig):
 
 @torch.no_grad()
 def v_trace(
-    data: Tree, values: Tensor, ratios: Tensor, gamma: float, most: float, most_in_gradient: float
+    data: Tree, values: Tensor, ratios: Tensor, gamma: float, clip_rho: float, clip_pg_rho: float
 ) -> tuple[Tensor, Tensor]:
-    """Value targets and advantages. All is `[sequence, time]`.
+    """Return V-trace's value targets and advantages. Every tensor is `[sequence, time]`.
 
     `data["next_values"]` is used where the next step is not in the sequence's own episode.
     """
@@ -43,11 +43,11 @@ def v_trace(
     goes_on[:, -1] = False
     following = torch.where(goes_on, values.roll(-1, 1), data["next_values"])
     errors = data["rewards"] + gamma * following - values
-    gains, carry = ratios.clamp(max=most) * errors, gamma * ratios.clamp(max=1) * goes_on
+    gains, carry = ratios.clamp(max=clip_rho) * errors, gamma * ratios.clamp(max=1) * goes_on
     for time in reversed(range(values.shape[1] - 1)):
         gains[:, time].addcmul_(carry[:, time], gains[:, time + 1])
     advantages = errors + gamma * goes_on * gains.roll(-1, 1)
-    return values + gains, ratios.clamp(max=most_in_gradient) * advantages
+    return values + gains, ratios.clamp(max=clip_pg_rho) * advantages
 
 
 @register_algorithm("IMPALA")
@@ -74,7 +74,7 @@ class IMPALA(PolicyGradient[IMPALAConfig]):
         targets, advantages = v_trace(data, values, ratios, config.gamma, *limits)
         data = data | {"targets": targets, "advantages": advantages}
         weights = config.vf_loss_coeff, value_at(config.entropy_coeff, self.timesteps)
-        total, figures = actor_critic_loss(policy, parameters, values, data, weights)
-        return total, figures | {
+        total, metrics = actor_critic_loss(policy, parameters, values, data, weights)
+        return total, metrics | {
             "kl": policy.distribution.kl(data["action_parameters"], fixed).mean()
         }

@@ -21,6 +21,9 @@ from procgen_kit.api import (
     value_at,
 )
 
+_DUAL_CLIP = 3
+"""Old data can have any ratio, so the dual clip is always on."""
+
 
 class ReplayedPolicyConfig(ActorCriticOptions, OffPolicyConfig):
     """What off-policy PPO and ACER share. Each action must come from the policy itself."""
@@ -87,9 +90,8 @@ class OffPolicyPPO(OffPolicyAlgorithm[OffPolicyPPOConfig, ReplayedPolicy]):
         config, distribution, weights = self.config, policy.distribution, data["weights"]
         parameters, values = policy(data["observations"])
         ratio = (distribution.log_prob(parameters, data["actions"]) - data["log_probs"]).exp()
-        # Old data can have any ratio, so the dual clip is always on.
         policy_loss = (
-            weights * surrogate_loss(ratio, data["advantages"], config.clip_param, 3)
+            weights * surrogate_loss(ratio, data["advantages"], config.clip_param, _DUAL_CLIP)
         ).mean()
         vf_loss = (weights * (values - data["targets"]).square()).mean() / 2
         entropy = distribution.entropy(parameters).mean()

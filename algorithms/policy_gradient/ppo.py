@@ -1,17 +1,16 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from algorithms.generalization.augmentations import Augmentation, Bandit, augment, require_images
-from algorithms.generalization.level_replay import LevelReplay, LevelReplayOptions
+from algorithms.generalization.components import ComponentOptions, make_components
+from algorithms.policy_gradient.components import ComponentAlgorithm, Outputs
 from procgen_kit.api import (
     ActorCritic,
     Batch,
-    LearningAlgorithm,
     LearningConfig,
     Optimizer,
     Schedule,
@@ -21,12 +20,13 @@ from procgen_kit.api import (
     generalized_advantages,
     minibatch_indices,
     register_algorithm,
-    take,
     value_at,
 )
 
 
-class PPOConfig(LearningConfig):
+class PPOOptions(LearningConfig):
+    """The keys of PPO itself."""
+
     takes_lstm: ClassVar[bool] = True
 
     lambda_: float = Field(1.0, ge=0, le=1, alias="lambda")
@@ -51,39 +51,39 @@ class PPOConfig(LearningConfig):
     """The first weight of the KL penalty. 0 turns it off."""
     kl_target: PositiveFloat = 0.01
     """The weight grows when KL is above twice this, and shrinks when it is below half."""
-    normalize_advantages: bool = True
-    """Standardise the advantages of each minibatch."""
+    normalize_advantages: bool | Literal["batch"] = True
+    """Standardise the advantages of each minibatch, or with `batch` those of the whole batch."""
     normalize_values: bool = False
     """Learn values in units of their running deviation. `vf_clip_param` is then in those units."""
     temperature: PositiveFloat = 1
     """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
-    augmentations: list[Augmentation] = []
-    """Any of `crop`, `translate`, `cutout` and `color`, for the frames of each minibatch."""
-    consistency_coeff: NonNegativeFloat = 0
-    """Above 0, PPO's loss sees the plain frames, and this weighs agreeing on the augmented ones."""
-    augmentation_choice: Literal["all", "ucb"] = "all"
-    """Apply all in turn, or for each batch the one that a bandit picks."""
-    ucb_coeff: NonNegativeFloat = 0.1
-    """How much that bandit explores."""
-    level_replay: LevelReplayOptions | None = None
-    """Choose among a fixed set of Procgen levels by how much each has left to teach."""
 
     @model_validator(mode="after")
-    def _minibatch_fits(self) -> "PPOConfig":
+    def _minibatch_fits(self) -> Self:
         if self.minibatch_size > self.whole_batch_size:
             raise ValueError(
                 f"minibatch_size ({self.minibatch_size}) is larger than train_batch_size"
                 f" ({self.train_batch_size}). Lower the first or raise the second"
             )
-        if not self.augmentations and (self.consistency_coeff or self.augmentation_choice != "all"):
-            raise ValueError("consistency_coeff and augmentation_choice need some augmentations")
         return self
+
+
+class PPOConfig(ComponentOptions, PPOOptions):
+    """PPO's keys, and those that attach components to it."""
+
+
+def standardize(advantages: Tensor) -> Tensor:
+    """Return the advantages with mean 0 and deviation 1. A single one is left as it is."""
+    if advantages.numel() < 2:
+        return advantages
+    deviation, mean = torch.std_mean(advantages, correction=0)
+    return (advantages - mean) / (deviation + 1e-8)
 
 
 def surrogate_loss(
     ratio: Tensor, advantages: Tensor, clip: float, dual_clip: float | None
 ) -> Tensor:
-    """Per sample. The dual clip is from Ye et al., 2020."""
+    """Return -L^CLIP for each sample (equation 7), with the dual clip of Ye et al., 2020."""
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
     if dual_clip is not None:
         gain = torch.where(advantages < 0, torch.maximum(gain, dual_clip * advantages), gain)
@@ -91,16 +91,16 @@ def surrogate_loss(
 
 
 def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:
-    """Per sample: the worse of the squared errors with and without a limit on the change."""
+    """Return each sample's squared error, or that of its clipped value where that is larger."""
     error = (values - targets) ** 2
     if clip is None:
         return error
-    limited = old_values + (values - old_values).clamp(-clip, clip)
-    return torch.maximum(error, (limited - targets) ** 2)
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum(error, (clipped - targets) ** 2)
 
 
 @register_algorithm("PPO")
-class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
+class PPO(ComponentAlgorithm[PPOConfig]):
     """Proximal policy optimisation, for discrete, multi-discrete and continuous actions."""
 
     config_class: ClassVar[type[PPOConfig]] = PPOConfig
@@ -110,12 +110,8 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
         super().__init__(config, policy, device)
         self.optimizer = Optimizer(policy, config)
         self.kl_factor = 1.0
-        self.augmentations = config.augmentations
-        if config.augmentations:
-            require_images(self.task.observation_space, "augmentations")
-        is_picked = config.augmentation_choice == "ucb"
-        self.bandit = Bandit(len(config.augmentations), config.ucb_coeff) if is_picked else None
-        self.levels = config.level_replay and LevelReplay(config.level_replay, config.env_config)
+        space = self.task.observation_space
+        vars(self).update(make_components(config, config.env_config, space, policy))
 
     @classmethod
     def make_policy(cls, config: PPOConfig, task: Task) -> ActorCritic:
@@ -129,21 +125,13 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
     def entropy_coeff(self) -> float:
         return value_at(self.config.entropy_coeff, self.timesteps)
 
-    def message_for_envs(self) -> dict[str, Any] | None:
-        return self.levels.message() if self.levels else None
-
     def learn(self, batch: Batch) -> dict[str, float]:
-        config, data, figures = self.config, self.prepare(batch), dict[str, float]()
-        if self.levels:
-            self.levels.note(data["level_seeds"], data["advantages"])
-        if self.bandit:
-            figures["augmentation"] = arm = self.bandit.choose(float(data["targets"].mean()))
-            self.augmentations = [config.augmentations[arm]]
-        return figures | self.improve(batch, data)
+        data = self.prepare(batch)
+        return self.on_batch(data) | self.improve(batch, data)
 
     @torch.no_grad()
     def prepare(self, batch: Batch) -> dict[str, Tree]:
-        """Every transition with its advantage and value target, `[sample, ...]`."""
+        """Return every transition with its GAE advantage and value target, `[sample, ...]`."""
         config, values = self.config, batch.extras["values"]
         next_values = self.policy.next_values(batch, values)
         advantages = generalized_advantages(
@@ -155,45 +143,36 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
         return self.policy.samples(batch, advantages=advantages, targets=targets)
 
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
-        """The epochs over what `prepare` has made of the batch."""
+        """Run `num_epochs` of minibatch SGD over `data`, `[sample, ...]`, and return metrics."""
         config, advantages = self.config, data["advantages"].clone()
-        size = max(1, config.minibatch_size // advantages[0].numel())
+        if config.normalize_advantages == "batch":
+            data["advantages"] = standardize(advantages)
+        size = max(1, config.minibatch_size // advantages[0].numel())  # A row may be a sequence.
         for _ in range(config.num_epochs):
             for rows in minibatch_indices(len(advantages), size, self.device):
-                if config.normalize_advantages and (chosen := advantages[rows]).numel() > 1:
-                    deviation, mean = torch.std_mean(chosen, correction=0)
-                    data["advantages"][rows] = (chosen - mean) / (deviation + 1e-8)
-                if self.augmentations:
-                    samples = take(data, rows)
-                    key = "augmented" if config.consistency_coeff else "observations"
-                    samples[key] = augment(samples["observations"], self.augmentations)
-                    self.optimizer.step(self.loss, samples)
-                else:
-                    self.optimizer.step(self.loss, data, rows)
+                if config.normalize_advantages is True:
+                    data["advantages"][rows] = standardize(advantages[rows])
+                self.optimizer.step(self.loss, *self.minibatch(data, rows))
 
-        figures = self.optimizer.means()
-        figures["vf_explained_var"] = float(explained_variance(data["values"], data["targets"]))
-        figures.update(kl_coeff=self.kl_coeff, entropy_coeff=self.entropy_coeff)
-        if self.kl_coeff and figures["kl"] > 2 * config.kl_target:
+        metrics = self.optimizer.means()
+        metrics["vf_explained_var"] = float(explained_variance(data["values"], data["targets"]))
+        metrics.update(kl_coeff=self.kl_coeff, entropy_coeff=self.entropy_coeff)
+        if self.kl_coeff and metrics["kl"] > 2 * config.kl_target:
             self.kl_factor *= 1.5
-        elif self.kl_coeff and figures["kl"] < config.kl_target / 2:
+        elif self.kl_coeff and metrics["kl"] < config.kl_target / 2:
             self.kl_factor /= 2
-        return figures
+        return metrics
 
     def loss(self, policy: ActorCritic, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return -L^{CLIP+VF+S} (equation 9) as a mean over the samples, and its metrics."""
         parameters, values = policy(data["observations"])
-        total, figures = self.policy_error(parameters, data)
-        figures["vf_loss"] = self.value_error(values, data)
-        total = total + self.config.vf_loss_coeff * figures["vf_loss"]
-        if "augmented" in data:
-            other_parameters, other_values = policy(data["augmented"])
-            drift = policy.distribution.kl(parameters.detach(), other_parameters)
-            drift = drift + ((other_values - values.detach()) / policy.value_head.scale) ** 2 / 2
-            figures["consistency_loss"] = drift.mean()
-            total = total + self.config.consistency_coeff * figures["consistency_loss"]
-        return total, figures
+        total, metrics = self.policy_error(parameters, data)
+        metrics["vf_loss"] = self.value_error(values, data)
+        total = total + self.config.vf_loss_coeff * metrics["vf_loss"]
+        return self.add_component_losses(total, metrics, policy, Outputs(parameters, values), data)
 
     def policy_error(self, parameters: Tensor, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the clipped loss with the entropy bonus and the KL penalty, and its metrics."""
         config, distribution = self.config, self.policy.distribution
         ratio = (distribution.log_prob(parameters, data["actions"]) - data["log_probs"]).exp()
         policy_loss = surrogate_loss(
@@ -213,6 +192,7 @@ class PPO(LearningAlgorithm[PPOConfig, ActorCritic]):
         }
 
     def value_error(self, values: Tensor, data: Tree) -> Tensor:
+        """Return the mean squared error of `values`, in the value head's normalised units."""
         config, scale = self.config, self.policy.value_head.scale
         return value_loss(
             values / scale, data["values"] / scale, data["targets"] / scale, config.vf_clip_param

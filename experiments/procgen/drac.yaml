@@ -26,6 +26,7 @@ drac:
     entropy_coeff: 0.01
     kl_coeff: 0
     augmentations: [crop]
+    augmentation_pad: 12
     consistency_coeff: 0.1
     evaluation_interval: 25
     evaluation_duration: 100

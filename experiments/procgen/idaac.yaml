@@ -22,7 +22,7 @@ idaac:
     normalize_rewards: true
     clip_param: 0.2
     vf_clip_param: 0.2
-    vf_loss_coeff: 0.25
+    vf_loss_coeff: 0.5
     entropy_coeff: 0.01
     kl_coeff: 0
     value_epochs: 9

@@ -1,4 +1,5 @@
 # Phasic policy gradient with two networks.
+# As in the authors' code, neither the gradient nor the value is clipped.
 # Meant for a GPU. It has not been run to its end, so no score is claimed.
 
 ppg:
@@ -16,14 +17,11 @@ ppg:
     minibatch_size: 2048
     num_epochs: 1
     lr: 5e-4
-    adam_epsilon: 1e-5
-    grad_clip: 0.5
     gamma: 0.999
     lambda: 0.95
     normalize_rewards: true
     clip_param: 0.2
-    vf_clip_param: 0.2
-    vf_loss_coeff: 0.25
+    vf_loss_coeff: 0.5
     entropy_coeff: 0.01
     kl_coeff: 0
     aux_interval: 32

@@ -25,7 +25,8 @@ ucb-drac:
     vf_loss_coeff: 0.25
     entropy_coeff: 0.01
     kl_coeff: 0
-    augmentations: [crop, translate, cutout, color]
+    augmentations: [crop, random_conv, grayscale, flip, rotate, cutout_black, cutout, color_jitter]
+    augmentation_pad: 12
     ucb_coeff: 0.1
     evaluation_interval: 25
     evaluation_duration: 100

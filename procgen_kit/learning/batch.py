@@ -48,7 +48,11 @@ class Batch:
         return {name: value for name, value in vars(self).items() if name != "source"}
 
     def next_observations(self) -> Tree:
-        """`[time, env, ...]`: what each transition led to. At a true end, the one that it left."""
+        """Return the observation that each transition led to, `[time, env, ...]`.
+
+        The one after a terminal step is not recorded, so the step's own stands in. Mask those
+        with `terminated` before a model of the dynamics is trained on them.
+        """
 
         def following(observations: Tensor, at_timeouts: Tensor) -> Tensor:
             after = observations[1:].clone()

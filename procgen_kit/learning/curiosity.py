@@ -1,4 +1,4 @@
-"""Bonuses for what is new: RND (Burda et al., 2019) and ICM (Pathak et al., 2017)."""
+"""Intrinsic rewards: RND (Burda et al., 2019) and ICM (Pathak et al., 2017)."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _features_for(part: Tensor) -> nn.Module:
 
 
 class Distillation(nn.Module):
-    """RND: how badly a network predicts a fixed random one."""
+    """RND: the error of a network that predicts a fixed random one on the next observation."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Distillation(nn.Module):
 
 
 class Dynamics(nn.Module):
-    """ICM: how badly the next features are predicted, in features that reveal the action."""
+    """ICM: a forward model's error, in features that an inverse model is trained on."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Dynamics(nn.Module):
         )
 
     def errors(self, data: Tree) -> tuple[Tensor, Tensor]:
-        """Of the forward model and of the inverse one. Only the second shapes the features."""
+        """Return the forward and inverse models' errors. Only the second trains the features."""
         before, after = map(self.embedding, (data["observations"], data["next_observations"]))
         actions, guess = data["actions"], self.inverse(torch.cat([before, after], -1))
         if self.choices:
@@ -102,7 +102,7 @@ class Dynamics(nn.Module):
 
 
 class Curiosity:
-    """Scores each batch as it arrives, and then learns from it."""
+    """Computes each batch's intrinsic rewards, and then trains its networks on that batch."""
 
     def __init__(
         self, options: CuriosityOptions, config: LearningConfig, task: Task, device: torch.device
@@ -114,7 +114,7 @@ class Curiosity:
         self._optimizer = Optimizer(self.model, config, options.lr)
 
     def pieces(self, batch: Batch, rows: tuple[Tensor, ...] | None = None) -> Any:
-        """The batch's transitions, standardised, in order or else by these rows."""
+        """Yield minibatches of standardised transitions: all in order, or else these rows."""
         data = {"observations": take(batch.observations, slice(-1)), "actions": batch.actions}
         data = flatten_time(data | {"next_observations": batch.next_observations()})
         everything = torch.arange(batch.size, device=batch.rewards.device)
@@ -122,17 +122,26 @@ class Curiosity:
             yield piece | {k: self._filter(v) for k, v in piece.items() if k != "actions"}
 
     def surprises(self, batch: Batch) -> Tensor:
-        """`[time, env]`, in units of their running deviation."""
+        """Return prediction errors `[time, env]` in units of their running deviation, and train.
+
+        A batch does not hold the observation after a terminal step. Such a step gets 0, and is
+        neither trained on nor counted in the deviation.
+        """
         self._filter.update(flatten_time(take(batch.observations, slice(1, None))))
+        bonus = torch.zeros_like(batch.rewards)
+        known = (~batch.terminated).flatten().nonzero().flatten()
+        if not len(known):
+            return bonus
         with torch.no_grad():
-            surprises = torch.cat([self.model.surprise(piece) for piece in self.pieces(batch)])
-        self.moments.update(surprises)
-        rows = minibatch_indices(batch.size, _MINIBATCH, batch.rewards.device)
-        for piece in self.pieces(batch, rows):
+            pieces = self.pieces(batch, known.split(_MINIBATCH))
+            errors = torch.cat([self.model.surprise(piece) for piece in pieces])
+        self.moments.update(errors)
+        shuffled = minibatch_indices(len(known), _MINIBATCH, known.device)
+        for piece in self.pieces(batch, tuple(known[rows] for rows in shuffled)):
             self._optimizer.step(_loss, piece)
         self._optimizer.means()
-        scale = self.moments.deviation if self.moments.count > 1 else surprises
-        return (surprises / scale).clamp(max=10).view_as(batch.rewards)
+        scale = self.moments.deviation if self.moments.count > 1 else errors
+        return bonus.masked_scatter(~batch.terminated, (errors / scale).clamp(max=10))
 
     def state_dict(self) -> dict[str, Any]:
         return {"modules": self._modules.state_dict(), "optimizer": self._optimizer.state_dict()}

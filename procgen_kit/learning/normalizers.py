@@ -15,7 +15,7 @@ _LIMIT = 10.0
 
 
 def clipped(rewards: Tensor, clip: bool | float | None) -> Tensor:
-    """As `clip_rewards` asks."""
+    """Return the rewards' signs if `clip` is true, or clip them to ±`clip` if it is a number."""
     if not clip:
         return rewards
     return rewards.sign() if clip is True else rewards.clamp(-clip, clip)
