@@ -17,8 +17,10 @@ def report(folders: Sequence[Path], out: Path, with_clips: bool) -> None:
         raise InputError(f"--out: {out} should end in .html.")
     runs = find_runs(folders)
     check_file(out := out.expanduser(), "--out")
-    files = write_report(Comparison(runs), out, with_clips)
+    files = write_report(Comparison(runs), out, with_clips, output.notice)
     statuses = Counter(run.status for run in runs)
     output.console.print("Runs: " + ", ".join(f"{n} {status}" for status, n in statuses.items()))
+    if faults := [run.env_faults for run in runs if run.env_faults]:
+        output.console.print(f"Env faults: {sum(faults):,}, in {len(faults)} of {len(runs)} runs")
     for file in files:
         output.console.print(f"Wrote {file}")

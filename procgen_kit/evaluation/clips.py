@@ -1,4 +1,4 @@
-"""A few seconds of a run's newest policy at play, for MLflow and for reports."""
+"""Short videos of a checkpoint's policy, for MLflow and for reports."""
 
 import contextlib
 import shutil
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from procgen_kit.errors import InputError, RunError, describe
 from procgen_kit.subprocesses import end_with_parent, module_command
 
 CLIP = "clip.mp4"
@@ -15,24 +16,43 @@ _SECONDS_OF_PLAY = 15
 _SECONDS_TO_START, _SECONDS_EACH = 60, 20
 
 
-def film_clips(workspace: Path, jobs: Sequence[tuple[Path, Path]], cwd: Path | None = None) -> None:
-    """Film each checkpoint into its file. One whose env cannot draw is left without a file.
+def record_clips(
+    workspace: Path, jobs: Sequence[tuple[Path, Path]], cwd: Path | None = None
+) -> dict[Path, str]:
+    """Record each `(checkpoint, file)`, and return the cause for each file that was not written.
 
-    This happens in a process of its own, since drawing may crash or hang.
+    Recording runs in a subprocess, since rendering may crash or hang.
     """
-    paths = [str(path) for job in jobs for path in job]
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.run(
-            [*module_command("procgen_kit.evaluation.clips"), str(workspace), *paths],
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_SECONDS_TO_START + _SECONDS_EACH * len(jobs),
-            check=False,
-        )
+    failures: dict[Path, str] = {}
+    while jobs:
+        causes = _record_in_subprocess(workspace, jobs, cwd)
+        failures |= {file: cause for (_, file), cause in zip(jobs, causes, strict=False) if cause}
+        jobs = jobs[len(causes) :]
+    return failures
 
 
-def _film(checkpoint: Path, file: Path) -> None:
+def _record_in_subprocess(
+    workspace: Path, jobs: Sequence[tuple[Path, Path]], cwd: Path | None
+) -> list[str]:
+    """Return each job's cause of failure, or "", up to the first job that ends the process."""
+    command = [*module_command("procgen_kit.evaluation.clips"), str(workspace)]
+    with tempfile.NamedTemporaryFile() as log:
+        try:
+            status = subprocess.run(
+                [*command, log.name, *(str(path) for job in jobs for path in job)],
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_SECONDS_TO_START + _SECONDS_EACH * len(jobs),
+                check=False,
+            ).returncode
+            ending = f"the recording process ended with status {status}."
+        except subprocess.TimeoutExpired:
+            ending = "recording timed out."
+        return [*log.read().decode().splitlines(), ending][: len(jobs)]
+
+
+def _record(checkpoint: Path, file: Path) -> None:
     from procgen_kit.checkpoints.checkpoint import Checkpoint
     from procgen_kit.environments.vector_env import BudgetSpent
     from procgen_kit.evaluation.rollout import Rollout
@@ -45,16 +65,23 @@ def _film(checkpoint: Path, file: Path) -> None:
         shutil.move(next(Path(draft).iterdir()), file)
 
 
-def _main(workspace: str, *paths: str) -> None:
+def _main(workspace: str, log: str, *paths: str) -> None:
     from procgen_kit import cpu
     from procgen_kit.plugins.registry import use_workspace
 
     end_with_parent()
     cpu.configure(1)
     use_workspace(Path(workspace))
-    for checkpoint, file in zip(paths[::2], paths[1::2], strict=True):
-        with contextlib.suppress(Exception):
-            _film(Path(checkpoint), Path(file))
+    with open(log, "w", encoding="utf-8", errors="replace") as stream:
+        for checkpoint, file in zip(paths[::2], paths[1::2], strict=True):
+            cause = ""
+            try:
+                _record(Path(checkpoint), Path(file))
+            except (InputError, RunError) as error:
+                cause = str(error).removeprefix(f"{checkpoint}: ").removeprefix("--video-dir: ")
+            except Exception as error:
+                cause = describe(error)
+            print(*cause.split(), file=stream, flush=True)
 
 
 if __name__ == "__main__":

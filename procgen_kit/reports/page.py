@@ -1,4 +1,4 @@
-"""The report's files: one self-contained page, and its plots and tables beside it."""
+"""The contents of a report: one self-contained page, and its tables."""
 
 import base64
 import csv
@@ -12,9 +12,12 @@ from typing import Any
 
 import jinja2
 
-from procgen_kit.evaluation.clips import CLIP, film_clips
+from procgen_kit.checkpoints.search import Warn
+from procgen_kit.credentials import redact
+from procgen_kit.evaluation.clips import CLIP, record_clips
 from procgen_kit.plugins import workspace
-from procgen_kit.reports.comparison import AGGREGATES, Comparison
+from procgen_kit.reports.comparison import AGGREGATES, MOST_COMPARED, Comparison
+from procgen_kit.reports.files import ReportFiles
 from procgen_kit.reports.plots import plots
 from procgen_kit.reports.runs import EVALUATION, FINISHED, TRAINING, ReportedRun
 from procgen_kit.reports.statistics import RESAMPLES, Estimate
@@ -23,40 +26,45 @@ _MOST_CLIPS = 16
 _PREFIXES = {"Normalised mean": "mean", "IQM": "iqm", "Optimality gap": "optimality_gap"}
 
 
-def write_report(comparison: Comparison, out: Path, with_clips: bool) -> list[Path]:
-    """Returns the files, the page first."""
-    pictures, runs = dict(plots(comparison)), _run_rows(comparison)
-    clips, without_clips = _clips(comparison) if with_clips else ([], [])
+def write_report(comparison: Comparison, out: Path, with_clips: bool, warn: Warn) -> list[Path]:
+    """Write the page to `out` and its tables and plots beside it. Return the files, page first."""
+    pictures, runs = plots(comparison), _run_rows(comparison)
+    tables = {".csv": _experiment_rows(comparison), "-runs.csv": runs}
+    files = ReportFiles(
+        out,
+        {ending: _csv(rows) if rows else None for ending, rows in tables.items()}
+        | {f"-{name}.png": picture for name, picture in pictures.items()},
+    )
+    clips, missing_clips = _clips(comparison) if with_clips else ({}, {})
+    for title, cause in missing_clips.items():
+        warn(f"No clip of {title}: {cause}")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters.update(figure=_figure, base64=lambda data: base64.b64encode(data).decode())
+    environment.filters.update(number=_number, base64=lambda data: base64.b64encode(data).decode())
     page = environment.get_template("page.html").render(
         comparison=comparison,
         aggregates=list(AGGREGATES),
         resamples=RESAMPLES,
+        most_compared=MOST_COMPARED,
+        most_clips=_MOST_CLIPS,
         pictures=pictures,
         runs=runs,
         games=_game_rows(comparison),
         published=_published_rows(comparison),
         throughput=_throughput_rows(comparison),
         clips=clips,
-        without_clips=without_clips,
+        missing_clips=missing_clips,
+        file_digests=files.digests,
         now=f"{datetime.now():%Y-%m-%d %H:%M}",
     )
-    tables = {".csv": _experiment_rows(comparison), "-runs.csv": runs}
-    files = {out.suffix: page.encode(errors="replace")}
-    files |= {ending: _csv(rows) for ending, rows in tables.items() if rows}
-    files |= {f"-{name}.png": picture for name, picture in pictures.items()}
-    for ending, contents in files.items():
-        out.with_name(out.stem + ending).write_bytes(contents)
-    return [out.with_name(out.stem + ending) for ending in files]
+    return files.write(page)
 
 
-def _figure(value: Any, decimals: int = 2) -> str:
+def _number(value: Any, decimals: int = 2) -> str:
     if isinstance(value, Estimate):
         interval = "" if value.low is None else f" [{value.low:.3f}, {value.high:.3f}]"
         return f"{value.value:.3f}{interval}"
@@ -70,14 +78,21 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 def _experiment_rows(comparison: Comparison) -> list[dict[str, Any]]:
     rows = []
-    for experiment in comparison.experiments:
-        counted = sum(map(len, experiment.counted.values()))
+    places = (
+        (ranking, rank, experiment)
+        for ranking, experiments in enumerate(comparison.rankings, 1)
+        for rank, experiment in enumerate(experiments, 1)
+    )
+    for ranking, rank, experiment in places:
+        counted = len(experiment.counted_runs)
         row = {"experiment": experiment.title, "games": len(experiment.counted), "runs": counted}
         row["runs_not_counted"] = len(experiment.runs) - counted
         for name, prefix in _PREFIXES.items():
-            figures = experiment.aggregates.get(name, [None] * 3)
-            row |= zip((prefix, f"{prefix}_low", f"{prefix}_high"), figures, strict=True)
-        rows.append(row | {"score_of_a_run": comparison.basis})
+            values = experiment.aggregates.get(name, [None] * 3)
+            row |= zip((prefix, f"{prefix}_low", f"{prefix}_high"), values, strict=True)
+        row |= {"score_of_a_run": comparison.basis, "budget": experiment.budget}
+        row |= {"ranking": ranking, "rank": rank} if counted else {"ranking": None, "rank": None}
+        rows.append(row | {"env_faults": sum(run.env_faults or 0 for run in experiment.runs)})
     return rows
 
 
@@ -97,6 +112,7 @@ def _run_rows(comparison: Comparison) -> list[dict[str, Any]]:
             "steps_per_second": run.steps_per_second,
             "remark": run.remark,
             "folder": str(run.folder),
+            "env_faults": run.env_faults,
         }
         for run in sorted(comparison.runs, key=lambda run: run.status == FINISHED)
     ]
@@ -112,8 +128,9 @@ def _game_rows(comparison: Comparison) -> list[dict[str, Any]]:
                     {
                         "game": game,
                         "experiment": experiment.title,
+                        "budget": experiment.budget,
                         "seeds": len(runs),
-                        "steps": _mean([run.steps for run in runs]),
+                        "steps": _mean([comparison.scored_steps(run) for run in runs]),
                         "score": _mean(scores),
                         "deviation": statistics.stdev(scores) if scores[1:] else None,
                         "normalized": runs[0].normalized(_mean(scores)),
@@ -127,10 +144,10 @@ def _game_rows(comparison: Comparison) -> list[dict[str, Any]]:
 
 def _published_rows(comparison: Comparison) -> dict[tuple[str, str], dict[int, float]]:
     return {
-        (run.game, label): figures
+        (run.game, label): values
         for run in sorted(comparison.runs, key=lambda run: run.game)
         if run.procgen
-        for label, figures in run.procgen.published().items()
+        for label, values in run.procgen.published().items()
     }
 
 
@@ -150,8 +167,8 @@ def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:
     ]
 
 
-def _clips(comparison: Comparison) -> tuple[list[tuple[str, bytes]], list[str]]:
-    """The first seed of each game, rather than the best. Also returns those that have no clip."""
+def _clips(comparison: Comparison) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Return a clip of each experiment's lowest seed on each game, and why any is missing."""
     chosen: dict[str, ReportedRun] = {}
     for experiment in comparison.experiments:
         for run in sorted(experiment.runs, key=lambda run: (run.status != FINISHED, run.seed)):
@@ -164,10 +181,11 @@ def _clips(comparison: Comparison) -> tuple[list[tuple[str, bytes]], list[str]]:
             if run.checkpoint and not files[title].exists():
                 files[title] = Path(folder, f"{number}.mp4")
                 jobs.append((run.checkpoint.folder, files[title]))
-        if jobs:
-            film_clips(workspace.root(), jobs)
-        clips = [(title, file.read_bytes()) for title, file in files.items() if file.exists()]
-        return clips, [title for title, file in files.items() if not file.exists()]
+        failures = record_clips(workspace.root(), jobs)
+        return (
+            {title: file.read_bytes() for title, file in files.items() if file not in failures},
+            {title: redact(failures[file]) for title, file in files.items() if file in failures},
+        )
 
 
 def _csv(rows: Sequence[dict[str, Any]]) -> bytes:

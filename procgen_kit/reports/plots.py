@@ -1,8 +1,8 @@
-"""The report's figures, as PNG."""
+"""The report's plots."""
 
 import io
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -25,20 +25,21 @@ _STYLE: Any = {
 _POINTS = 300
 
 
-def plots(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
-    """Those for which there is something to draw."""
+def plots(comparison: Comparison) -> dict[str, bytes | None]:
+    """Return each plot as a PNG, or None where there is nothing to draw."""
     drawings = {"curves": _curves, "train-test": _train_test, "aggregates": _aggregates}
+    pictures = {}
     for name, draw in drawings.items():
         picture = io.BytesIO()
         with matplotlib.rc_context(_STYLE):
             if figure := draw(comparison):
                 figure.savefig(picture, format="png", dpi=130, metadata={"Software": None})
-        if picture.tell():
-            yield name, picture.getvalue()
+        pictures[name] = picture.getvalue() or None
+    return pictures
 
 
 def band(runs: Sequence[ReportedRun], key: str) -> tuple[Any, Any, Any] | None:
-    """Steps, and the mean and deviation over runs, as far as all of them have figures."""
+    """Return the steps that all runs cover, and the mean and standard deviation over runs."""
     curves = [curve for run in runs if (curve := run.curve(key)).size]
     if not curves:
         return None
@@ -89,14 +90,14 @@ def _legend(figure: Figure, lines: dict[str, Line2D]) -> None:
 def _reference(
     panels: dict[str, Any], runs: Sequence[ReportedRun], test: bool
 ) -> dict[str, Line2D]:
-    """Only those published points that lie near the runs: further ones would squash the curves."""
+    """Mark the published returns near the runs' steps. Later ones would squash the curves."""
     lines = {}
     for game, axes in panels.items():
         played = [run for run in runs if run.game == game]
         reach = 1.25 * max((run.steps for run in played), default=0)
         published = {k: v for r in played if r.procgen for k, v in r.procgen.published().items()}
-        for label, figures in published.items():
-            near = {steps: value for steps, value in figures.items() if steps <= reach}
+        for label, returns in published.items():
+            near = {steps: value for steps, value in returns.items() if steps <= reach}
             if near and (test or "test" not in label):
                 marker = "x" if "test" in label else "D" if "all" in label else "s"
                 (lines[f"Published: {label}"],) = axes.plot(
@@ -149,13 +150,17 @@ def _aggregates(comparison: Comparison) -> Figure | None:
     shown = [(n, each) for n, each in enumerate(comparison.experiments) if each.aggregates]
     if not shown:
         return None
-    figure = Figure((10, 1 + 0.45 * len(shown)), layout="constrained")
+    figure = Figure((10, 1 + 0.6 * len(shown)), layout="constrained")
+    labels = [f"{_short(each.title, 40)}\n({each.budget})" for _, each in shown]
+    leaders = [ranking[0] for ranking in comparison.rankings]
     for axes, name in zip(figure.subplots(1, 3, sharey=True), AGGREGATES, strict=True):
         for row, (number, experiment) in enumerate(shown):
+            if row and experiment in leaders:
+                axes.axhline(row - 0.5, color="0.3", lw=1)
             value, low, high = experiment.aggregates[name]
             if low is not None:
                 axes.hlines(row, low, high, color=_colour(number), lw=9, alpha=0.45)
             axes.plot(value, row, "o", color=_colour(number))
         axes.set(title=name, ylim=(len(shown) - 0.5, -0.5))
-        axes.set_yticks(range(len(shown)), [_short(each.title, 40) for _, each in shown])
+        axes.set_yticks(range(len(shown)), labels)
     return figure

@@ -16,7 +16,7 @@ RESAMPLES = 2000
 class Estimate(NamedTuple):
     value: float
     low: float | None
-    """Of the 95% percentile interval. None where single runs leave nothing to resample."""
+    """The lower end of the 95% percentile interval. None with one run per game."""
     high: float | None
 
 
@@ -25,12 +25,12 @@ def mean(scores: Scores) -> Any:
 
 
 def optimality_gap(scores: Scores) -> Any:
-    """How far runs fall short of 1. Passing it earns nothing."""
+    """Return the mean shortfall from a normalised score of 1. A higher score counts as 1."""
     return 1 - mean([np.minimum(runs, 1) for runs in scores])
 
 
 def interquartile_mean(scores: Scores) -> Any:
-    """Of all runs together. A quarter of them, rounded down, is cut from each end."""
+    """Return the mean of all runs, with a quarter of them (rounded down) cut from each end."""
     pooled = np.concatenate(scores, -1)
     shares = [np.full(runs.shape[-1], 1 / runs.shape[-1] / len(scores)) for runs in scores]
     order, count = pooled.argsort(-1, kind="stable"), pooled.shape[-1]
@@ -41,13 +41,13 @@ def interquartile_mean(scores: Scores) -> Any:
 
 
 def probability_of_improvement(first: Scores, second: Scores) -> Any:
-    """That a run of `first` beats a run of `second` on a random game. A tie counts half."""
+    """Return the probability that `first` beats `second` on a random game. A tie counts half."""
     signs = (np.sign(a[..., None] - b[..., None, :]) for a, b in zip(first, second, strict=True))
     return np.mean([(sign.mean((-2, -1)) + 1) / 2 for sign in signs], 0)
 
 
 def estimate(statistic: Callable[..., Any], *samples: Scores) -> Estimate:
-    """Runs are drawn again within each game. The same scores always give the same interval."""
+    """Return the statistic with its stratified bootstrap interval, from a fixed seed."""
     arrays = [[np.asarray(runs, float) for runs in scores] for scores in samples]
     value = float(statistic(*arrays))
     if any(all(len(runs) == 1 for runs in scores) for scores in arrays):

@@ -1,4 +1,4 @@
-"""Telling the MLflow mirror which runs have begun and how they ended."""
+"""Starting the MLflow mirror, and sending it the status of each run."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.checkpoints.search import numbered
+from procgen_kit.checkpoints.checkpoint import POLICY
+from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.credentials import redact
+from procgen_kit.errors import InputError
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.plugins import workspace
 from procgen_kit.runs.folder import RunFolder
@@ -21,10 +24,24 @@ from procgen_kit.subprocesses import module_command
 _SECONDS_TO_CATCH_UP, _SECONDS_AFTER_A_SIGNAL = 300, 20
 
 
+def check_tracking_uri() -> None:
+    """Refuse an `MLFLOW_TRACKING_URI` that names a folder, as MLflow itself would."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    is_folder = uri.startswith("file:") or (":" not in uri and uri not in ("", "databricks"))
+    if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
+        raise InputError(
+            f"MLFLOW_TRACKING_URI: MLflow no longer tracks into a folder such as {redact(uri)}."
+            " Name a server or a database (sqlite:///mlflow.db), or unset it to track beside the"
+            " results."
+        )
+
+
 class Tracker:
-    """One mirror for each folder of results."""
+    """Tracks runs in MLflow, through one mirror process for each folder of results."""
 
     def __init__(self, runs: list[Run], warn: Callable[[str], None]) -> None:
+        if runs:
+            check_tracking_uri()
         self._runs, self._warn = {run.folder: run for run in runs}, warn
         self._mirrors: dict[Path, subprocess.Popen[str]] = {}
         self._statuses: dict[Path, str] = {}
@@ -43,7 +60,8 @@ class Tracker:
         if folder not in self._statuses:
             message |= _description(self._runs[folder])
         if status != "RUNNING" and folder.is_dir():
-            message["checkpoint"] = next(map(str, numbered(folder)), None)
+            valid = sound_checkpoints(folder, lambda _: None, POLICY)
+            message["checkpoint"] = next((str(each.folder) for each in valid), None)
         self._statuses[folder], root = status, folder.parents[1]
         if root not in self._mirrors:
             command = [*module_command("procgen_kit.tracking.mlflow_mirror"), str(root)]
