@@ -1,5 +1,11 @@
+import contextlib
+import fcntl
 import json
+import multiprocessing
+import os
+import re
 import shutil
+import signal
 import time
 from types import SimpleNamespace
 
@@ -19,13 +25,23 @@ from helpers import (
     write_experiments,
 )
 from processes import wait_for
+from typer.testing import CliRunner
 
-from procgen_kit.checkpoints.checkpoint import POLICY
+from procgen_kit.checkpoints.checkpoint import POLICY, Snapshot, write_checkpoint
+from procgen_kit.cli import grade as grade_command
+from procgen_kit.cli.app import app
+from procgen_kit.environments import audit
 from procgen_kit.errors import InputError, collecting_notices
+from procgen_kit.experiment.loading import load_trials
+from procgen_kit.grading.checkout import checked_out
 from procgen_kit.grading.competition import Competition
+from procgen_kit.grading.compliance import begin_audit
 from procgen_kit.grading.referee import Referee
+from procgen_kit.grading.results import collect
 from procgen_kit.grading.rules import Entry, Rules
 from procgen_kit.grading.scoring import check_game, score, stored_score
+from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.planning import plan_runs
 
 TINY = SMALL_PPO | {"model": {"conv_filters": [[2, 8, 8]]}}
 CHEATS = """
@@ -73,6 +89,19 @@ CHEATS = """
     @register_vector_env("choosy", ProcgenOptions)
     def choosy(options, seeds):
         return Choosy(make_procgen(options, seeds))
+
+    @register_vector_env("more_levels", ProcgenOptions)
+    def more_levels(options, seeds):
+        more = {"num_levels": options.num_levels * len(seeds)}
+        return make_procgen(options.model_copy(update=more), seeds)
+
+    @register_vector_env("warmed_up", ProcgenOptions)
+    def warmed_up(options, seeds):
+        spare = make_procgen(options, [0])
+        for _ in range(100):
+            spare.reset(np.arange(1))
+            spare.step(np.array([4]), np.arange(1))
+        return make_procgen(options, seeds)
 """
 
 
@@ -83,6 +112,67 @@ def rules(track="sample-efficiency", steps=None, games=()):
 def scored(folder, env, episodes):
     loop = Loop(make_trial(env, env_config={"env_name": "starpilot"}, seed=0, **TINY))
     return score(save(loop, folder / env), episodes)
+
+
+class Attempt:
+    """A graded run, trained in this process and audited as the trainer has it audited."""
+
+    def __init__(self, trial, where):
+        with contextlib.ExitStack() as stack:
+            (self.run,) = plan_runs([trial], [trial], where, print, stack)
+        resumed = self.run.resumes and self.run.resumes.description
+        audit.start(self.run.folder, resumed and resumed.created)
+        self.loop = Loop(self.run.trial)
+        self.result = resumed.result if resumed else {"training_iteration": 0, "timesteps_total": 0}
+
+    def play(self, steps):
+        played = self.loop.sample(steps, budget=steps).game_steps
+        self.result = {
+            "training_iteration": self.result["training_iteration"] + 1,
+            "timesteps_total": self.result["timesteps_total"] + played,
+        }
+        return self
+
+    def save(self, **edits):
+        self.result |= edits
+        trial, snapshot = self.run.trial, Snapshot(self.loop.policy.state_dict(), {})
+        folder = self.run.folder / f"checkpoint_{self.result['training_iteration']:06d}"
+        write_checkpoint(folder, trial.name, trial.to_dict(), self.result, snapshot)
+        return self
+
+    def finish(self, **edits):
+        return self.save(stop_reason="timesteps_total", **edits)
+
+
+class Grade:
+    """A grade of bigfish on the generalisation track, with a budget of 256 steps."""
+
+    rules = Rules.from_flags(["bigfish"], "generalization", 256, None, 4, [])
+
+    def __init__(self, workspace):
+        self.workspace, self.folder = workspace, workspace / "out/a"
+        begin_audit(self.folder)
+
+    def launch(self, *appended, env="procgen_env_wrapper", resume=False):
+        """`appended` are the settings that a tag's run.sh adds after the grader's."""
+        file = write_experiments(self.workspace, a=experiment(env, **TINY))
+        settings = Entry.of(file, self.rules, None).settings(["bigfish"])
+        (trial,) = load_trials(file, [*settings, *appended])
+        return Attempt(trial, Destination(str(self.folder.parent), resume=resume))
+
+    def verdict(self):
+        (graded,) = collect(self.folder, self.rules, {})
+        return graded.error or (graded.checkpoint.folder.name, graded.steps)
+
+
+@pytest.fixture
+def graded(workspace, monkeypatch):
+    write(workspace / "envs/cheats.py", CHEATS)
+    monkeypatch.setattr(audit, "_SPAN_SECONDS", 0)  # These checkpoints take no time to write.
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # Each attempt stands for a new process.
+    monkeypatch.setattr("importlib.metadata.distributions", tuple)  # Listing them takes a second.
+    yield Grade(workspace)
+    audit.join(None)
 
 
 def test_the_defaults_are_the_competitions_and_override_the_file(tmp_path):
@@ -105,6 +195,149 @@ def test_changed_code_or_rules_make_a_new_grade(workspace):
     write(workspace / "utils/mine.py", "WIDTH = 1")
     assert names[0] == names[1]
     assert len({*names, Entry.of(file, rules(), None).name}) == 3
+
+
+def test_a_change_behind_a_symbolic_link_makes_a_new_grade(workspace, tmp_path):
+    file = write_experiments(workspace, a=experiment("procgen_env_wrapper", **TINY))
+    shared = write(tmp_path / "shared/tests/mine.py", "WIDTH = 1")
+    (workspace / "envs").symlink_to(tmp_path / "shared")
+    (workspace / "loop").symlink_to(workspace)
+    before = Entry.of(file, rules(), None).name
+    write(shared, "WIDTH = 2")
+    assert Entry.of(file, rules(), None).name != before
+
+
+def test_a_tag_is_graded_without_links_out_of_its_commit(workspace, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    write(workspace / "run.sh", "EXPERIMENT=inside.yaml")
+    (workspace / "inside.yaml").symlink_to(write(workspace / "a.yaml", "a:").name)
+    (workspace / "envs").symlink_to(write(tmp_path / "shared/mine.py", "").parent)
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-C", workspace]
+    for words in (["init"], ["add", "."], ["commit", "-m", "a"], ["tag", "submission-a"]):
+        run([*git, *words])
+    with checked_out(workspace, "a", (warnings := []).append) as checkout:
+        assert not (checkout.root / "envs").exists()
+        assert checkout.experiment.read_text() == "a:"
+    assert warnings == ["envs links out of the commit, so it is removed."]
+
+
+def test_the_rules_turn_off_evaluation_and_schedulers(tmp_path):
+    top = {"scheduler": {"type": "asha"}}
+    stop = {"evaluation": {"episode_reward_mean": 9}}
+    values = experiment("procgen_env_wrapper", "PPO", stop | {"timesteps_total": 5000}, top, **TINY)
+    values["config"]["evaluation_interval"] = 1
+    entry = Entry.of(write_experiments(tmp_path, a=values), rules(), None)
+    trial, _ = entry.trials(["maze", "heist"])
+    assert (trial.config.evaluation_interval, trial.scheduler) == (None, None)
+    assert trial.stop == {"timesteps_total": 5000, "time_total_s": 7200}
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("policy_from", {"policy_from": "trained"}),
+        ("encoder_from", {"encoder_from": "trained"}),
+        ("restore", {"top": {"restore": "trained"}}),
+        ("input", {"run": "BC", "input": "recorded"}),
+    ],
+)
+def test_a_graded_run_starts_from_nothing(tmp_path, key, values):
+    file = write_experiments(tmp_path, a=experiment("procgen_env_wrapper", **values))
+    with pytest.raises(InputError, match=f"{key}: by the rules a run starts from nothing"):
+        Entry.of(file, rules(), None)
+
+
+@pytest.mark.parametrize(
+    ("env", "before_training", "after_training"),
+    [
+        ("more_levels", "plays levels 0 to 1,599", "plays levels 0 to 1,599, but the rules allow"),
+        ("warmed_up", "100 game steps while it is built", "took 356 game steps.*budget of 256"),
+    ],
+)
+def test_an_env_that_breaks_a_rule_fails(graded, env, before_training, after_training):
+    attempt = graded.launch(env=env).play(256).finish()
+    assert re.search(after_training, graded.verdict())
+    with pytest.raises(InputError, match=before_training):
+        check_game(attempt.run.trial, 200, 256)
+
+
+@pytest.mark.parametrize(
+    ("appended", "message"),
+    [
+        ("config.env_config.num_levels=0", "plays all levels"),
+        ("config.env_config.start_level=1", "plays levels 1 to 200"),
+        ("config.env_config.use_backgrounds=false", "sets use_backgrounds to False"),
+        ("config.env_config.distribution_mode=hard", "plays BigfishHard-v0"),
+        ("stop.timesteps_total=257", "stop.timesteps_total of 257, over the budget of 256"),
+        ("stop.time_total_s=null", "stop.time_total_s of inf"),
+        ("config.policy_from={trained}", "policy_from: by the rules"),
+        ("scheduler.type=asha", "under a scheduler"),
+    ],
+)
+def test_a_setting_that_run_sh_appends_cannot_break_a_rule(graded, tmp_path, appended, message):
+    save(Loop(make_trial("procgen_env_wrapper", **TINY)), tmp_path / "trained")
+    graded.launch(appended.format(trained=tmp_path / "trained")).play(64).finish()
+    assert message in graded.verdict()
+
+
+def test_run_sh_may_append_other_settings_and_pick_among_the_training_levels(graded):
+    attempt = graded.launch("config.lr=0.1")
+    attempt.loop.env.receive({"level_probabilities": np.eye(200)[199]})
+    attempt.play(256).finish()
+    assert graded.verdict() == ("checkpoint_000001", 256)
+
+
+def test_edited_counters_hide_no_steps_even_across_a_resume(graded):
+    graded.launch().play(200).save(timesteps_total=8)
+    graded.launch(resume=True).play(248).finish()
+    assert graded.verdict() == ("checkpoint_000001", 200)
+    shutil.rmtree(next(graded.folder.glob("*/checkpoint_000001")))
+    assert "took 448 game steps" in graded.verdict()
+
+
+def test_steps_that_a_resume_discards_are_not_charged(graded):
+    graded.launch().play(64)
+    graded.launch(resume=True).play(128).save().play(96)
+    assert graded.verdict() == "its training did not finish."
+    graded.launch(resume=True).play(128).finish()
+    assert graded.verdict() == ("checkpoint_000002", 256)
+
+
+def test_the_steps_of_another_process_count_though_it_is_killed(graded):
+    def play_and_die():
+        audit.writer().add(3)
+        audit.writer().add(4)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    attempt = graded.launch().play(128)
+    child = multiprocessing.get_context("fork").Process(target=play_and_die)
+    child.start()
+    child.join()
+    attempt.play(64).finish()
+    assert graded.verdict() == ("checkpoint_000002", 199)
+
+
+@pytest.mark.parametrize(("lost", "is_scored"), [(256, True), (257, False)])
+def test_a_lost_runner_may_take_one_batch_with_it(graded, lost, is_scored):
+    attempt = graded.launch("config.num_env_runners=1").play(256)
+    audit.AuditWriter(attempt.run.folder / "audit", "lost").add(lost)
+    attempt.finish()
+    assert (graded.verdict() == ("checkpoint_000001", 256)) is is_scored
+
+
+def test_a_finished_run_is_graded_whatever_became_of_its_other_files(graded):
+    folder = graded.launch().play(256).finish().run.folder
+    write(folder / "result.json", '{"training_iteration": 1, "stop_')
+    write(folder / "error.txt", "It died after its last checkpoint.")
+    write(graded.folder / "sibling/run.json", "")
+    assert graded.verdict() == ("checkpoint_000001", 256)
+
+
+def test_an_audit_of_format_1_still_opens():
+    stored = audit.Audit.read(DATA / "audit_1/run")
+    assert stored.pools == [("MazeEasy-v0", {"num_levels": 200})]
+    assert stored.starts == [(10, None), (40, 25)]
+    assert (stored.total_steps, stored.steps_behind(60)) == (7, [5])
 
 
 def test_an_upgrade_does_not_rename_a_grade(tmp_path):
@@ -132,7 +365,7 @@ def test_no_wrapper_inflates_the_score(workspace):
         env.reset(np.arange(8))
     assert len(set(env._meter.level_seeds)) == 8
     with pytest.raises(InputError, match="sets num_levels to 1, but the rules ask for 0"):
-        check_game(make_trial("one_level", **TINY), 0)
+        check_game(make_trial("one_level", **TINY), 0, 1000)
 
 
 def test_no_wrapper_overspends(workspace):
@@ -141,13 +374,23 @@ def test_no_wrapper_overspends(workspace):
     assert loop.sample(steps=100, budget=100).game_steps == loop.env.game._meter.total - 8 == 96
 
 
-def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(workspace):
-    write(workspace / "envs/cheats.py", CHEATS)
+def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(
+    graded, workspace, monkeypatch
+):
+    def train_without_ray(trials, source, where, *_, **__):
+        (trial,) = trials
+        Attempt(trial, where).play(1000).finish()
+        audit.join(None)
+        return 0
+
     file, out = write_experiments(workspace, a=experiment("rich", **TINY)), workspace / "grade.json"
     command = ["grade", "-f", file, "--games", "maze", "--games", "bigfish", "--steps", "1e3"]
-    command += ["--episodes", 4, "--local-dir", "out", "--json", out]
-    failed = kit(*command, cwd=workspace, env={"BREAK": 1}, status=1)
+    command += ["--episodes", 4, "--local-dir", workspace / "out", "--json", out]
+    with monkeypatch.context() as patch:
+        patch.setattr(grade_command, "train", train_without_ray)
+        failed = CliRunner().invoke(app, list(map(str, command)), env={"BREAK": "1"})
     first = json.loads(out.read_text())
+    assert failed.exit_code == 1
     assert "no mazes today" in failed.stderr
     assert "No score: 1 of 2 games failed" in failed.stdout
     assert (first["score"], first["games"]["maze"]["mean_return"]) == (None, None)
@@ -159,6 +402,10 @@ def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(w
     assert games["maze"]["normalized_return"] == (games["maze"]["mean_return"] - 5) / 5
     assert grade["score"] == pytest.approx(sum(g["normalized_return"] for g in games.values()) / 2)
 
+    monkeypatch.delattr(grade_command, "train")  # A finished grade only reads.
+    assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
+    assert json.loads(out.read_text()) == grade
+
 
 def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
     bare, mine, mark = tmp_path / "our course.git", tmp_path / "mine", tmp_path / "mark"
@@ -166,6 +413,7 @@ def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
     script = (
         (ROOT / "run.sh").read_text().replace("experiments/procgen-starter-example", "experiment")
     )
+    script = script.replace("+=(--resume)\n", "+=(--resume --set config.num_env_runners=1)\n")
     write(
         mine / "run.sh", script.replace("set -euo", f'echo "$AICROWD_IS_GRADING" >{mark}; set -euo')
     )
@@ -179,7 +427,7 @@ def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
         run([*git, *words])
 
     flags = ("--games", "bigfish", "--steps", 256, "--episodes", 2)
-    assert "no sandbox" in kit("host", bare, *flags).stderr
+    assert "no sandbox" in CliRunner().invoke(app, list(map(str, ["host", bare, *flags]))).stderr
     assert "Queued" in run([*git, "push", "--tags", bare]).stderr
     assert not any(bare.glob("competition/grades/*.json"))  # The push has not waited.
 

@@ -12,11 +12,12 @@ from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file
 from procgen_kit.cli.train import RayOptions, train
 from procgen_kit.errors import InputError, collecting_notices, located
-from procgen_kit.grading import marking
+from procgen_kit.grading import results
 from procgen_kit.grading.checkout import Checkout, checked_out
+from procgen_kit.grading.compliance import begin_audit
 from procgen_kit.grading.rules import TRAINING_LEVELS, Entry, Rules
 from procgen_kit.grading.scoring import check_game
-from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.folder import RECORD, Destination
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.storage import is_uri
 from procgen_kit.runtime.startup import this_machine
@@ -28,7 +29,7 @@ _TO_GO_ON = "Interrupted. To continue, run the same command again."
 def grade(
     file: Path | None, tag: str | None, rules: Rules, where: Destination, json_file: Path | None
 ) -> int:
-    """Returns the exit status."""
+    """Train and score each game by the rules, print the grade, and return the exit status."""
     if bool(file) == bool(tag):
         raise InputError("give either -f FILE or --tag submission-NAME.")
     if where.local_dir:
@@ -51,16 +52,20 @@ def grade(
         refusals = _refusals(entry)
         games = [game for game in rules.games if game not in refusals]
         folder = where.folder(entry.trials(games[:1])[0])
-        status = _train(entry, games, replace(where, resume=folder.exists()), checkout)
-        if status > 128:
-            output.console.print(_TO_GO_ON)
-            return status
-        papers = marking.collect(folder, rules, refusals)
-        if status == 2 and not any(paper.checkpoint for paper in papers):
+        begin_audit(folder)
+        runs, status = results.collect(folder, rules, refusals), 0
+        if not all(run.is_finished for run in runs if run.game in games):
+            resume = any(folder.glob(f"*/{RECORD}"))
+            status = _train(entry, games, replace(where, resume=resume), checkout)
+            if status > 128:
+                output.console.print(_TO_GO_ON)
+                return status
+            runs = results.collect(folder, rules, refusals)
+        if status == 2 and not any(run.checkpoint for run in runs):
             raise InputError(f"the run.sh of {tag} refused to train.")
-        _roll_out(papers, rules.episodes)
+        _roll_out(runs, rules.episodes)
 
-    summary = marking.summarize(papers, rules)
+    summary = results.summarize(runs, rules)
     summary |= {"tag": tag, "commit": checkout.commit if checkout else None}
     if json_file:
         json_file.write_text(json.dumps(summary, indent=2) + "\n")
@@ -70,13 +75,13 @@ def grade(
 
 
 def _refusals(entry: Entry) -> dict[str, str]:
-    """The games that cannot even begin. If none can, the fault is in the file."""
+    """Return the error of each game that cannot begin. If none can, raise the first."""
     refusals, machine = {}, this_machine()
     for game in entry.rules.games:
         try:
             with located(entry.file.name):
                 trial = entry.trials([game])[0]
-                check_game(trial, TRAINING_LEVELS[entry.rules.track])
+                check_game(trial, TRAINING_LEVELS[entry.rules.track], entry.rules.steps)
                 prepare([trial], machine)
         except InputError as error:
             refusals[game] = str(error)
@@ -99,19 +104,20 @@ def _train(entry: Entry, games: list[str], where: Destination, checkout: Checkou
     )
 
 
-def _roll_out(papers: list[marking.Paper], episodes: int) -> None:
+def _roll_out(runs: list[results.GradedRun], episodes: int) -> None:
     def stop(number: int, _: object) -> None:
         output.console.print(_TO_GO_ON)
         sys.exit(128 + number)
 
-    def announce(paper: marking.Paper) -> None:
-        figure = f"{paper.score['mean_return']:.2f}" if paper.score else "failed"
-        output.console.print(f"{paper.game}, seed {paper.seed}: {figure}")
+    def announce(run: results.GradedRun) -> None:
+        mean = f"{run.score['mean_return']:.2f}" if run.score else "failed"
+        output.console.print(f"{run.game}, seed {run.seed}: {mean}")
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
     output.console.print(f"Rolling out {episodes:,} episodes of each, on all levels.")
-    marking.mark(papers, episodes, this_machine(), announce)
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        results.score_all(runs, episodes, this_machine(), announce)
 
 
 def _show(summary: dict[str, Any]) -> None:
@@ -124,7 +130,7 @@ def _show(summary: dict[str, Any]) -> None:
     if failed := summary["failed"]:
         output.console.print(
             f"No score: {len(failed)} of {len(games)} games failed ({', '.join(failed)})."
-            " The same command tries those again."
+            " The same command resumes any that did not finish."
         )
     else:
         output.console.print(f"Score: {summary['score']:.4f} (mean normalised return)")

@@ -14,6 +14,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from procgen_kit import cpu
+from procgen_kit.environments import audit
 from procgen_kit.environments.spaces import FrameStackSpace, is_image
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
 from procgen_kit.errors import InputError, RunError, suggest
@@ -27,10 +28,10 @@ _NOT_FOR_ATARI = {
 
 
 class Watcher:
-    """Told of all that any pool in this process does. This one takes no interest."""
+    """Hooks that every pool in this process calls. Scoring overrides them."""
 
     def on_made(self, task: str, settings: Mapping[str, Any], seeds: list[int]) -> list[int]:
-        """Returns the seeds to use."""
+        """Return the seeds that the new pool is to use."""
         return seeds
 
     def on_reset(self, pool: object, rows: Rows, reset: Callable[[Rows], Tree]) -> Tree:
@@ -43,7 +44,7 @@ class Watcher:
 
 watcher = Watcher()
 all_steps = StepCount()
-"""Of every pool in this process, even one that a wrapper keeps to itself."""
+"""The steps of every pool in this process, even one that a wrapper keeps to itself."""
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def import_envpool() -> Any:
 
 
 def family(task: str) -> str:
-    """Such as `atari` or `procgen`."""
+    """Return the task's family, such as `atari` or `procgen`."""
     tasks = import_envpool().registration.registry.specs
     if task not in tasks:
         raise InputError(f"EnvPool has no task '{task}'.{suggest(task, tasks)}")
@@ -133,6 +134,7 @@ class EnvPoolEnvs(Simulator):
     ) -> None:
         self._task, self._settings = task, dict(settings)
         self._seeds = watcher.on_made(task, settings, list(seeds))
+        self._audit: audit.AuditWriter | None = None
         is_atari = not known_spaces and family(task) == "atari"
         if known_spaces:
             load_qt()
@@ -153,6 +155,9 @@ class EnvPoolEnvs(Simulator):
 
     @functools.cached_property
     def _pool(self) -> Any:
+        self._audit = audit.writer()
+        if self._audit:
+            self._audit.note_pool(self._task, self._settings)
         with warnings.catch_warnings(action="ignore"):
             pool = import_envpool().make_gymnasium(
                 self._task,
@@ -176,8 +181,11 @@ class EnvPoolEnvs(Simulator):
 
     def simulate(self, actions: Tree, rows: Rows) -> Step:
         all_steps.add(len(rows))
+        pool = self._pool
+        if self._audit:
+            self._audit.add(len(rows))
         # A pool would spend the step after an episode's end on a reset. Callers reset first.
-        observations, rewards, terminated, truncated, info = self._pool.step(actions, rows)
+        observations, rewards, terminated, truncated, info = pool.step(actions, rows)
         del info["players"]
         step = Step(self._arrange(observations), rewards, terminated, truncated, info)
         watcher.on_step(self, rows, step)

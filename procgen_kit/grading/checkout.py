@@ -26,7 +26,7 @@ class Checkout:
     experiment: Path
 
     def train(self, arguments: Sequence[str], seconds: float, variables: dict[str, str]) -> int:
-        """`run.sh --train`, with any signal passed on so that it saves. Returns its exit status."""
+        """Run `run.sh --train`, pass signals on so that it saves, and return its exit status."""
         command = ["bash", "./run.sh", "--train", *arguments]
         with subprocess.Popen(
             command,
@@ -57,7 +57,7 @@ class Checkout:
 
 @contextlib.contextmanager
 def checked_out(repository: Path, tag: str, warn: Callable[[str], None]) -> Iterator[Checkout]:
-    """Within the block it is this process's workspace and folder, with run.sh's variables set."""
+    """Check a tag out as this process's workspace and working folder, with run.sh's variables."""
     source = Repository(repository)
     if source.git("rev-parse", "--git-dir").returncode:
         raise InputError(f"--tag: {repository} is not in a git repository.")
@@ -69,6 +69,9 @@ def checked_out(repository: Path, tag: str, warn: Callable[[str], None]) -> Iter
         root = Path(folder).resolve()
         Repository(root).output("clone", "--quiet", "--shared", "--no-checkout", git_folder, ".")
         Repository(root).output("checkout", "--quiet", "--detach", tags[tag])
+        for link in Repository(root).outward_links():
+            warn(f"{link.relative_to(root)} links out of the commit, so it is removed.")
+            link.unlink()
         for file in Repository(root).files():
             if file.stat().st_size > FILE_BYTES:
                 warn(f"{file.relative_to(root)} is over 30 MB, so the rules remove it.")

@@ -54,7 +54,7 @@ class Competition:
         return shlex.split(self._repository.git("config", _FLAGS).stdout)
 
     def grade_waiting(self, tell: Callable[[str], None]) -> None:
-        """One at a time, so that each has the whole machine for its time limit."""
+        """Grade the waiting tags one at a time, so that each has the whole machine."""
         (self.folder / "grades").mkdir(parents=True, exist_ok=True)
         self.publish()
         with (self.folder / ".grading").open("w") as lock:
@@ -95,7 +95,7 @@ class Competition:
             replace_text(file, json.dumps(kept, indent=2) + "\n")
 
     def _seconds_allowed(self) -> float:
-        """So that a submission that hangs outside training cannot hold up the queue for ever."""
+        """Return the time after which a hung grade is killed, so that the queue moves on."""
         pairs = [flag.split("=") for flag in self._flags()]
         names = [pair[0] for pair in pairs]
         runs = (names.count("--games") or len(games())) * max(1, names.count("--seed"))
@@ -103,7 +103,7 @@ class Competition:
         return runs * (limit + _SECONDS_BESIDE_TRAINING)
 
     def _entries(self) -> list[dict[str, Any]]:
-        """Oldest first. A commit is graded once, and stays listed even if its tag is deleted."""
+        """Return the submissions, oldest first. A graded one stays even if its tag is deleted."""
         grades = {f.stem: json.loads(f.read_bytes()) for f in self.folder.glob("grades/*.json")}
         tags = {commit: grade["tag"] for commit, grade in grades.items()}
         for tag, commit in self._repository.submissions().items():

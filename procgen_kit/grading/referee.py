@@ -1,4 +1,4 @@
-"""Watching the games themselves, beneath whatever the experiment has wrapped around them."""
+"""Scoring episodes by the games' own rewards, beneath whatever wrappers the experiment adds."""
 
 import contextlib
 import itertools
@@ -11,14 +11,14 @@ import numpy as np
 from procgen_kit.environments import pools
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError
-from procgen_kit.grading.rules import STANDARD_GAME
+from procgen_kit.grading.rules import check_pool
 from procgen_kit.seeding import derive_seed
 from procgen_kit.trees import Tree
 
 _MOST_IDLE_MOVES, _LONGEST_OVERRUN = 1000, 16
 
 
-class FullTime(BaseException):
+class _ScoringDone(BaseException):
     """Every episode that counts has ended. Not an Exception, so that wrappers let it by."""
 
 
@@ -43,8 +43,7 @@ class Referee(pools.Watcher):
 
     def __init__(self, game: str, levels: int, episodes: int = 1, seed: int = 0) -> None:
         self._seeds = (derive_seed(seed, "referee", number) for number in itertools.count())
-        self._task = f"{game.capitalize()}Easy-v0"
-        self._settings = STANDARD_GAME | {"num_levels": levels}
+        self._game, self._levels = game, levels
         self._count = episodes
         self._begun: list[_Episode] = []
         self._playing: dict[tuple[object, int], _Episode] = {}
@@ -56,7 +55,7 @@ class Referee(pools.Watcher):
     def watching(self) -> Iterator[None]:
         pools.watcher = self
         try:
-            with contextlib.suppress(FullTime):
+            with contextlib.suppress(_ScoringDone):
                 yield
         finally:
             pools.watcher = pools.Watcher()
@@ -66,10 +65,9 @@ class Referee(pools.Watcher):
         return [episode.total_reward for episode in self._begun[: self._settled]]
 
     def on_made(self, task: str, settings: Mapping[str, Any], seeds: list[int]) -> list[int]:
-        if task != self._task:
-            raise InputError(f"the env plays {task}, but the rules ask for {self._task}.")
-        for key, wanted in self._settings.items():
-            if settings.get(key, wanted) != wanted:
+        check_pool(task, settings, self._game, self._levels)
+        for key, wanted in (("num_levels", self._levels), ("start_level", 0)):
+            if settings.get(key, 0) != wanted:
                 raise InputError(
                     f"the env sets {key} to {settings[key]}, but the rules ask for {wanted}."
                     " It should pass its env_config on to the game."
@@ -101,20 +99,20 @@ class Referee(pools.Watcher):
                 self._playing.pop((pool, row)).has_ended = True
 
     def on_close(self, pool: object) -> None:
-        for seat in [seat for seat in self._playing if seat[0] is pool]:
-            self._abandon(seat)
+        for slot in [slot for slot in self._playing if slot[0] is pool]:
+            self._abandon(slot)
 
-    def _abandon(self, seat: tuple[object, int]) -> None:
-        if left := self._playing.pop(seat, None):
+    def _abandon(self, slot: tuple[object, int]) -> None:
+        if left := self._playing.pop(slot, None):
             left.has_ended = True
-            was_a_look = not self._move and not left.length  # While the env was being built.
+            was_a_probe = not self._move and not left.length  # While the env was being built.
             is_short = left.move == self._move and left.length < _LONGEST_OVERRUN
-            if was_a_look or (left.is_overrun and is_short and not self.is_moving):
+            if was_a_probe or (left.is_overrun and is_short and not self.is_moving):
                 self._begun = [episode for episode in self._begun if episode is not left]
 
-    def _begin(self, seat: tuple[object, int], frame: Any = None) -> None:
-        self._playing[seat] = _Episode(self._move, self.is_moving, frame)
-        self._begun.append(self._playing[seat])
+    def _begin(self, slot: tuple[object, int], frame: Any = None) -> None:
+        self._playing[slot] = _Episode(self._move, self.is_moving, frame)
+        self._begun.append(self._playing[slot])
 
     def before_move(self) -> None:
         self._move += 1
@@ -125,7 +123,7 @@ class Referee(pools.Watcher):
         while self._settled < counted and self._begun[self._settled].has_ended:
             self._settled += 1
         if self._settled == self._count:
-            raise FullTime
+            raise _ScoringDone
         if self._move - self._last_step > _MOST_IDLE_MOVES:
             raise InputError("the env takes no steps in the kit's Procgen, so cannot be scored.")
 

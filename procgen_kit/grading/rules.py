@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from procgen_kit.grading import games as shipped
 from procgen_kit.options import is_open, option_names
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.env_lookup import find_env
-from procgen_kit.submission.checks import SECONDS, STEPS
+from procgen_kit.submission.checks import SECONDS, STEPS, check_starts_from_nothing
 
 TRAINING_LEVELS = {"sample-efficiency": 0, "generalization": 200}
 _NOT_CODE = ("procgen_kit", "tests", "benchmarks", "site-packages")
@@ -33,6 +33,23 @@ STANDARD_GAME: dict[str, Any] = {
     "use_monochrome_assets": False,
     "use_sequential_levels": False,
 }
+
+
+def check_pool(task: str, settings: Mapping[str, Any], game: str, num_levels: int) -> None:
+    """Refuse a pool that is not the standard `game`, on some of its first `num_levels` levels."""
+    if task != (wanted_task := f"{game.capitalize()}Easy-v0"):
+        raise InputError(f"the env plays {task}, but the rules ask for {wanted_task}.")
+    for key, wanted in (STANDARD_GAME | {"env_name": game, "use_easy_jump": False}).items():
+        if key != "start_level" and settings.get(key, wanted) != wanted:
+            raise InputError(
+                f"the env sets {key} to {settings[key]}, but the rules ask for {wanted}."
+            )
+    first, count = settings.get("start_level", 0), settings.get("num_levels", 0)
+    if num_levels and not 0 <= first < first + count <= num_levels:
+        levels = f"levels {first:,} to {first + count - 1:,}" if count > 0 else "all levels"
+        raise InputError(
+            f"the env plays {levels}, but the rules allow training on 0 to {num_levels - 1:,} only."
+        )
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ class Rules:
         return cls(chosen, track, int(steps), float(time_limit), episodes, tuple(sorted(seeds)))
 
     def flags(self) -> list[str]:
-        """Those of `grade` that give these rules."""
+        """Return the flags of `grade` that give these rules."""
         words = [f"--track={self.track}", f"--steps={self.steps}"]
         words += [f"--time-limit={self.time_limit}", f"--episodes={self.episodes}"]
         return [*words, *(f"--games={g}" for g in self.games), *(f"--seed={s}" for s in self.seeds)]
@@ -83,7 +100,7 @@ class Entry:
     file: Path
     rules: Rules
     name: str
-    """It stands for everything that decides the training, so the same grade finds its runs."""
+    """The grade's folder. It ends in a digest of everything that decides the training."""
     overrides: tuple[str, ...]
 
     @classmethod
@@ -92,8 +109,7 @@ class Entry:
         with located(file):
             if others:
                 raise InputError(f"holds {len(others) + 1} trials. A grade takes one experiment.")
-            if trial.experiment.restore:
-                raise InputError("restore: a graded run starts from nothing. Remove it.")
+            check_starts_from_nothing(trial.to_dict())
             overrides = [f"{k}={json.dumps(v)}" for k, v in _changes(trial, rules).items()]
         training = replace(rules, episodes=0)
         facts = json.dumps([as_first_released(trial), vars(training), commit or _code_digest()])
@@ -101,7 +117,7 @@ class Entry:
         return cls(file, rules, f"{trial.name[:40]}-{rules.track}-{digest}", tuple(overrides))
 
     def settings(self, games: Sequence[str]) -> list[str]:
-        """As `--set` takes them."""
+        """Return the overrides that train these games by the rules, as `--set` takes them."""
         grid = json.dumps({"grid_search": list(games)})
         return [*self.overrides, f"config.env_config.env_name={grid}"]
 
@@ -135,8 +151,14 @@ def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
                 f"The file's stop.{key} of {own:,} ends training before the budget of {budget:,}."
             )
     changes |= {"checkpoint_at_end": True, "upload_dir": None}
+    if config.evaluation_interval:
+        notify("Evaluation during training is turned off: its steps and levels break the rules.")
+        changes["config.evaluation_interval"] = None
+        changes |= {f"stop.{key}": None for key in trial.stop if key.startswith("evaluation/")}
+    if trial.experiment.scheduler:  # It would set the games against each other.
+        changes["scheduler"] = None
     if config.env_subprocesses:
-        notify("env_subprocesses is turned off, since the referee watches one process.")
+        notify("env_subprocesses is turned off, since scoring watches the games of one process.")
         changes["config.env_subprocesses"] = False
     if config.is_stock:  # It can pass the budget by an iteration, and then the one before counts.
         changes |= {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
@@ -144,14 +166,21 @@ def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
 
 
 def _code_digest() -> str:
-    """Of the workspace's Python files, without the engine, the tests and virtual environments."""
-    digest = hashlib.sha256()
-    for folder, subfolders, files in os.walk(workspace.root()):
-        is_foreign = "pyvenv.cfg" in files or "conda-meta" in subfolders
+    """Hash the workspace's Python files, without the engine, tests and virtual environments."""
+    digest, root, visited = hashlib.sha256(), workspace.root(), set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in visited or "pyvenv.cfg" in files or "conda-meta" in subfolders:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        holds_plugins = any(Path(folder).is_relative_to(root / p) for p in workspace.PACKAGES)
         subfolders[:] = sorted(
-            name for name in subfolders if not (is_foreign or name[0] == "." or name in _NOT_CODE)
+            name
+            for name in subfolders
+            if name[0] != "." and (holds_plugins or name not in _NOT_CODE)
         )
-        for name in sorted(name for name in files if name.endswith(".py") and not is_foreign):
+        for name in sorted(name for name in files if name.endswith(".py")):
             with contextlib.suppress(OSError):
                 digest.update(Path(folder, name).read_bytes() + b"\0")
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""One run's score: its checkpoint rolled out on all levels, before the referee."""
+"""One run's score: its checkpoint rolled out on all levels, and scored by `Referee`."""
 
 import json
 import statistics
@@ -13,6 +13,7 @@ import numpy as np
 from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.files import replace_text
+from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError, RunError, describe, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
@@ -28,19 +29,26 @@ from procgen_kit.subprocesses import end_with_parent, module_command
 SCORE, FORMAT_VERSION = "score.json", 1
 
 
-def check_game(trial: Trial, levels: int) -> None:
-    """Before training: does the env play the game and the levels that it was asked to?"""
+def check_game(trial: Trial, levels: int, budget: int) -> None:
+    """Build a runner's envs, so that a broken rule shows in seconds instead of after training."""
     referee = Referee(trial.config.env_config["env_name"], levels)
+    rows, before = np.arange(trial.config.num_envs_per_env_runner), pools.all_steps.total
     try:
-        with referee.watching(), closing(trial.make_env([0])) as env:
+        with referee.watching(), closing(trial.make_env(rows.tolist())) as env:
+            steps = pools.all_steps.total - before
             if not referee.has_seen_the_game:
-                env.reset(np.arange(1))
+                env.reset(rows)
     except (InputError, RunError):
         raise
     except Exception as error:
         raise InputError(f"the env cannot be made: {describe(error)}") from None
     if not referee.has_seen_the_game:
         raise InputError(f"env: '{trial.experiment.env}' does not play the kit's Procgen.")
+    if steps and steps + trial.stop["timesteps_total"] > budget:
+        raise InputError(
+            f"the env takes {steps:,} game steps while it is built, which with training would pass"
+            f" the budget of {budget:,}. Take them in `reset`, where training counts them."
+        )
 
 
 def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
@@ -79,7 +87,7 @@ class _Strict(FaultGuard):
 
 
 def stored_score(folder: Path, *checkpoints: Checkpoint) -> dict[str, Any] | None:
-    """The score in a run's folder, if it is that of one of these checkpoints."""
+    """Return the score in a run's folder, if it is that of one of these checkpoints."""
     try:
         stored: dict[str, Any] = json.loads((folder / SCORE).read_bytes())
     except (OSError, ValueError):
@@ -89,7 +97,7 @@ def stored_score(folder: Path, *checkpoints: Checkpoint) -> dict[str, Any] | Non
 
 
 def start_scoring(checkpoint: Checkpoint, episodes: int, threads: int, log: Any) -> Any:
-    """In a process of its own, so that a crash fails one game. It writes the run's `SCORE`."""
+    """Start a process that writes the run's `SCORE`, so that a crash fails only one game."""
     arguments = map(str, (workspace.root(), checkpoint.folder, episodes, threads))
     return subprocess.Popen(
         [*module_command("procgen_kit.grading.scoring"), *arguments],
