@@ -92,7 +92,8 @@ def test_agents_come_and_go_along_one_axis(apart):
 
 @pytest.mark.parametrize("times_out", [False, True])
 def test_each_agent_has_its_own_return_and_only_a_time_out_bootstraps(times_out):
-    loop = loop_in(lambda: Shifts(early_times_out=times_out), gamma=0.5)
+    plain = {"lambda": 1, "use_recurrent_policy": False}
+    loop = loop_in(lambda: Shifts(early_times_out=times_out), gamma=0.5, **plain)
     loop.policy.values = lambda rows: torch.full((len(rows["members"]),), 16.0)
     data = loop.algorithm.prepare(loop.sample(4).batch)
     targets = [data["targets"][data["observations"]["ids"][:, n] == 1][::2] for n in range(3)]

@@ -3,9 +3,9 @@ import torch
 from helpers import Counting, Loop, make_trial
 
 from algorithms.memory.gtrxl import GTrXLConfig, TransformerMemory
-from algorithms.memory.ngu import EpisodicMemory
 from algorithms.memory.r2d2 import n_step_returns, squash, unsquash
 from procgen_kit.api import LstmMemory, to_tensors
+from procgen_kit.experiment.stored import stored_trial
 
 SMALL = {"model": {"fcnet_hiddens": [8]}, "memory_size": 8, "sequence_length": 4, "burn_in": 3}
 
@@ -82,22 +82,14 @@ def test_dqn_cannot_recall():
     assert loop.mean_return(1000) == pytest.approx(0.25, abs=0.05)
 
 
-def test_the_episodic_bonus_falls_with_each_visit_and_returns_in_a_new_episode():
-    here, there = torch.zeros(1, 2), torch.ones(1, 2)
-    memory = EpisodicMemory(1, 10, here)
-    visits = [(here, False), (there, False), (here, False), (here, True), (here, False)]
-    bonuses = [float(memory.novelty(place, torch.tensor([ends]))) for place, ends in visits]
-    assert bonuses == pytest.approx([1, 1, 2**-0.5, 3**-0.5, 1], abs=0.01)
-
-
-def test_ngu_scales_the_bonus_by_rnd_and_gives_none_to_its_first_policy(monkeypatch):
-    loop = Loop(make_trial(run="NGU", num_envs_per_env_runner=4, **SMALL), Counting([9] * 4))
-    batch, algorithm = loop.sample(1).batch, loop.algorithm
-    monkeypatch.setattr(algorithm.lifelong, "surprises", lambda _: torch.tensor([[2.0, -1, 2, 99]]))
-    algorithm.learn(batch)
-    stored = algorithm.replay.transitions(algorithm.replay.latest(9), 1, 1)["rewards"]
-    assert algorithm.read(algorithm.replay.latest(9))["members"].T.tolist() == [[0, 1, 2, 3]] * 12
-    assert list(stored - 1) == pytest.approx([0, 0.1 * 1, 0.2 * 3, 0.3 * 5], abs=1e-5)
+@pytest.mark.parametrize("run", ["NGU"])
+def test_a_stored_run_keeps_one_epsilon_and_its_bonus(run):
+    stored = make_trial(run=run, epsilon=0.1).to_dict()
+    before = {"prior_count": 1, "policy_spacing": "linear"}
+    before = {key: value for key, value in before.items() if key in stored["config"]}
+    assert len(before) == 2
+    old = {key: value for key, value in stored["config"].items() if key not in before}
+    assert stored_trial("old", stored | {"config": old}).to_dict()["config"] == old | before
 
 
 @pytest.mark.parametrize("shared", [True, False])

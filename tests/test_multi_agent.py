@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from helpers import ROOT, Loop, make_trial
+from helpers import ROOT, Loop, experiment, make_trial
 
-from procgen_kit.api import flatten_time, take, to_tensors
+from procgen_kit.api import InputError, flatten_time, take, to_tensors
 from procgen_kit.evaluation.periodic import evaluate
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.experiment.trial import resolve_trial
 
 MODEL = {"model": {"fcnet_hiddens": [8]}, "num_envs_per_env_runner": 4}
 
@@ -23,13 +25,43 @@ def depends_on(outputs, inputs):
 
 
 def test_mappos_critic_sees_the_state_and_its_actors_only_their_own_view():
-    loop = Loop(make_trial("errands", "MAPPO", **MODEL))
+    loop = Loop(make_trial("errands", "MAPPO", use_recurrent_policy=False, **MODEL))
     joint, roster = joint_observations(loop), loop.policy.roster
     state, sights = joint["state"].requires_grad_(), joint["observations"].requires_grad_()
     parameters, values = map(roster.by_agent, loop.policy(roster.rows(joint)))
     assert depends_on(values, state).all()
     assert not depends_on(parameters, state).any()
     assert depends_on(parameters[:, 1], sights).any(2).any(0).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("config", "lstm"),
+    [
+        ({}, (64, 10)),
+        ({"model": {"lstm_cell_size": 8}}, (8, 10)),
+        ({"model": {"use_lstm": False}}, None),
+        ({"use_recurrent_policy": False}, None),
+    ],
+)
+def test_mappo_is_recurrent_unless_told_otherwise_and_stays_as_it_was_stored(config, lstm):
+    trial = resolve_trial("test", experiment("errands", "MAPPO", **config))
+    for model in (trial.config.model, stored_trial("test", trial.to_dict()).config.model):
+        assert (
+            (model["lstm_cell_size"], model["max_seq_len"]) if "use_lstm" in model else None
+        ) == lstm
+
+
+def test_a_mappo_run_from_before_it_had_memory_has_none_and_a_contradiction_is_refused():
+    stored = make_trial("errands", "MAPPO", use_recurrent_policy=False).to_dict()
+    del stored["config"]["use_recurrent_policy"]
+    assert "use_lstm" not in stored_trial("old", stored).config.model
+    with pytest.raises(InputError, match="disagree"):
+        make_trial("errands", "MAPPO", use_recurrent_policy=False, model={"use_lstm": True})
+
+
+def test_the_shipped_qmix_files_bootstrap_after_one_step():
+    trials = [load_trials(file)[0] for file in ROOT.glob("experiments/*/*qmix-*.yaml")]
+    assert [trial.config.n_step for trial in trials] == [1] * 4
 
 
 @pytest.mark.parametrize("run", ["MAPPO", "MASAC", "QMIX"])
@@ -50,7 +82,11 @@ def test_a_network_plays_just_its_own_agents(run, policies, moved):
             data = {"observations": seen, "starts": torch.zeros(4, 4, dtype=bool)}
             return policy.unroll(data, policy.initial_state(range(4)))[0].flatten(0, 1)
         joint = flatten_time(seen)
-        return policy(joint) if run == "MASAC" else policy.act(joint, False)[1]["action_parameters"]
+        if run == "MASAC":
+            return policy(joint)
+        return policy.act_with_state(joint, policy.initial_state(range(16)), False)[1][
+            "action_parameters"
+        ]
 
     before = outputs()
     for parameter in (policy.agents if run == "QMIX" else policy.actors)[0].parameters():

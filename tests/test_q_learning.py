@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import Counting, Loop, make_trial
+from helpers import ROOT, Counting, Loop, make_trial
 
 from algorithms.q_learning.networks import QHead, project
 from algorithms.q_learning.sqn import soft_value
+from envs.procgen_games import GAMES
+from procgen_kit.api import value_at
+from procgen_kit.experiment.loading import load_trials
 
 SMALL = {
     "model": {"fcnet_hiddens": [8]},
@@ -82,6 +85,15 @@ def test_rainbow_explores_without_epsilon_and_not_in_rollout():
     }
     assert (loop.policy.epsilon, len(chosen[True]), len(chosen[False])) == (0, 2, 1)
     assert not loop.trial.for_rollout({}).config.explore
+
+
+def test_rainbows_procgen_file_anneals_beta_and_has_a_support_for_every_game():
+    (trial,) = load_trials(ROOT / "experiments/procgen/rainbow.yaml")
+    config, scores = trial.config, [s for game in GAMES.values() for s in (*game.easy, *game.hard)]
+    ends = 0, trial.stop["timesteps_total"]
+    assert [value_at(config.replay_buffer_config.beta, step) for step in ends] == [0.4, 1]
+    assert config.v_min < min(scores) < max(scores) < config.v_max
+    assert (config.v_max - config.v_min) / (config.num_atoms - 1) <= 0.5
 
 
 def test_the_soft_backup_is_the_mean_q_plus_the_entropy():

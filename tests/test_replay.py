@@ -5,8 +5,8 @@ from helpers import Counting, Loop, make_trial
 
 from procgen_kit.api import Replay, ReplayOptions, leaves
 from procgen_kit.errors import RunError
-from procgen_kit.replay.choosers import Prioritized
 from procgen_kit.replay.config import HindsightOptions
+from procgen_kit.replay.samplers import PrioritizedSampler
 
 
 def filled(lengths, rounds, steps=3, capacity=1000, options=None, **keywords):
@@ -53,17 +53,17 @@ def test_runners_may_deliver_in_any_order_and_a_restart_breaks_the_chain():
 
 
 def test_priorities_set_the_chances_and_weights_undo_them():
-    chooser, generator = Prioritized(5000, alpha=0.5), np.random.default_rng(0)
+    sampler, generator = PrioritizedSampler(5000, alpha=0.5), np.random.default_rng(0)
     places = np.array([3, 40, 1100, 4999])
-    chooser.set_open(places, True)
-    chooser.set_priorities(places, np.array([1, 4, 9, 16]))
-    chosen = chooser.choose(10_000, 5000, generator)
+    sampler.set_open(places, True)
+    sampler.set_priorities(places, np.array([1, 4, 9, 16]))
+    chosen = sampler.sample(10_000, 5000, generator)
     assert np.unique(chosen, return_counts=True)[1] == pytest.approx(
         [1000, 2000, 3000, 4000], abs=2
     )
-    assert np.bincount(chosen, chooser.weights(1))[places] == pytest.approx([1000] * 4, abs=2)
-    chooser.set_open(np.array([7]), True)  # A new one gets the largest priority.
-    assert (chooser.choose(14_000, 5000, generator) == 7).sum() == pytest.approx(4000, abs=2)
+    assert np.bincount(chosen, sampler.weights(1))[places] == pytest.approx([1000] * 4, abs=2)
+    sampler.set_open(np.array([7]), True)  # A new one gets the largest priority.
+    assert (sampler.sample(14_000, 5000, generator) == 7).sum() == pytest.approx(4000, abs=2)
 
 
 @pytest.mark.parametrize("kind", ["uniform", "prioritized"])

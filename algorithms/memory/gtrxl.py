@@ -15,9 +15,9 @@ class GTrXLConfig(RecurrentQConfig):
     burn_in: NonNegativeInt = 32
     """Earlier steps that fill the cache, without a gradient. The cache itself is not stored."""
     num_layers: PositiveInt = 2
-    """Of the transformer."""
+    """The number of transformer layers."""
     num_heads: PositiveInt = 4
-    """Of its attention."""
+    """The number of attention heads."""
     context_length: PositiveInt = 32
     """How many earlier steps each layer attends to."""
     gate_bias: float = 2
@@ -31,7 +31,7 @@ class GTrXLConfig(RecurrentQConfig):
 
 
 class Gate(nn.Module):
-    """A GRU cell in the place of a residual sum."""
+    """A GRU-type gate, which replaces a residual connection."""
 
     def __init__(self, width: int, bias: float) -> None:
         super().__init__()
@@ -46,9 +46,9 @@ class Gate(nn.Module):
 
 
 class Layer(nn.Module):
-    """Attention by content and by distance, then an MLP. Each normalises its input and is gated."""
+    """Relative multi-head attention and then an MLP, each between a layer norm and a gate."""
 
-    waves: Tensor
+    sinusoids: Tensor
 
     def __init__(self, config: GTrXLConfig) -> None:
         super().__init__()
@@ -63,7 +63,9 @@ class Layer(nn.Module):
         angles = torch.arange(config.context_length + 1)[:, None] * 1e4 ** -torch.linspace(
             0, 1, width // 2
         )
-        self.register_buffer("waves", torch.cat([angles.sin(), angles.cos()], 1), persistent=False)
+        self.register_buffer(
+            "sinusoids", torch.cat([angles.sin(), angles.cos()], 1), persistent=False
+        )
 
     def forward(self, seen: Tensor, distances: Tensor, allowed: Tensor) -> Tensor:
         """`seen` is the cache and then the new steps. The others are `[new step, seen step]`."""
@@ -75,7 +77,7 @@ class Layer(nn.Module):
         query = by_head(self.query(normed[:, -new:]))
         key, value = map(by_head, self.key_value(normed).chunk(2, -1))
         by_content = (query + self.biases[0]) @ key.mT
-        by_distance = (query + self.biases[1]) @ by_head(self.place(self.waves)).mT
+        by_distance = (query + self.biases[1]) @ by_head(self.place(self.sinusoids)).mT
         scores = by_content + by_distance.gather(-1, distances.expand_as(by_content))
         scores = (scores / query.shape[-1] ** 0.5).masked_fill(~allowed[:, None], -torch.inf)
         recalled = self.merge((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))

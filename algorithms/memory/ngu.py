@@ -1,15 +1,17 @@
 """Never Give Up (Badia et al., 2020): R2D2 with a bonus for what is new in this episode."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 from gymnasium import spaces
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from algorithms.memory.episodic import EpisodicMemory
 from algorithms.memory.r2d2 import R2D2, R2D2Config, RecurrentQPolicy
 from procgen_kit.api import (
+    Added,
     Batch,
     Curiosity,
     CuriosityOptions,
@@ -21,7 +23,7 @@ from procgen_kit.api import (
     register_algorithm,
 )
 
-_NEIGHBOURS, _MOST_LIFELONG = 10, 5
+_MAX_LIFELONG_MULTIPLIER = 5
 
 
 class NGUConfig(R2D2Config):
@@ -32,8 +34,12 @@ class NGUConfig(R2D2Config):
     """The weight of the bonus for the last of them."""
     gamma_min: Fraction = 0.97
     """Its discount. The first has `gamma`, and the others lie between."""
+    policy_spacing: Annotated[Literal["sigmoid", "linear"], Added(before="linear")] = "sigmoid"
+    """`sigmoid` is the paper's: weights along a sigmoid, and 1 - gamma in a geometric series."""
     episodic_memory_size: PositiveInt = 1000
     """How many of an episode's latest steps a new one is compared with."""
+    prior_count: Annotated[NonNegativeFloat, Added(before=1)] = 0
+    """Added to the pseudo-count. At 1 the bonus stays below 1, and tells only exact revisits."""
 
     @model_validator(mode="after")
     def _each_policy_has_an_env(self) -> "NGUConfig":
@@ -42,35 +48,8 @@ class NGUConfig(R2D2Config):
         return self
 
 
-class EpisodicMemory:
-    """Each env's embeddings so far. A step's novelty falls with a soft count of those like it."""
-
-    def __init__(self, envs: int, size: int, like: Tensor) -> None:
-        self.embeddings = like.new_zeros(envs, size, like.shape[-1])
-        self.counts = torch.zeros(envs, dtype=torch.long, device=like.device)
-        self.typical = like.new_zeros(())
-        """A running mean of the squared distance to the nearest neighbours."""
-
-    def novelty(self, embeddings: Tensor, ended: Tensor) -> Tensor:
-        """For one step of each env, from 0 to 1. Then remembers it, or forgets all if it ended."""
-        size = self.embeddings.shape[1]
-        used = max(1, min(size, int(self.counts.max())))
-        distances = (self.embeddings[:, :used] - embeddings[:, None]).square().sum(-1)
-        is_empty = torch.arange(used, device=ended.device) >= self.counts[:, None]
-        nearest = distances.masked_fill(is_empty, torch.inf).topk(
-            min(_NEIGHBOURS, used), largest=False
-        )[0]
-        if (known := nearest.isfinite()).any():
-            self.typical = self.typical.lerp(nearest[known].mean(), 0.01 if self.typical else 1)
-        relative = (nearest / (self.typical + 1e-12) - 0.008).clamp(min=0)
-        visits = (1e-4 / (relative + 1e-4)).sum(1)
-        self.embeddings[torch.arange(len(ended)), self.counts % size] = embeddings
-        self.counts = (self.counts + 1) * ~ended
-        return (1 + visits).rsqrt()
-
-
 class FamilyPolicy(RecurrentQPolicy):
-    """It is told which of the policies to be, and records that as `members`."""
+    """One network for the family of policies. It records each env's policy as `members`."""
 
     def __init__(self, config: NGUConfig, task: Task) -> None:
         super().__init__(config, task)
@@ -119,29 +98,35 @@ class NGU(R2D2[NGUConfig]):
         return data
 
     def gammas(self, data: Tree) -> Tensor:
-        share: Tensor = data["members"] / (self.config.num_policies - 1)
-        return self.config.gamma + share * (self.config.gamma_min - self.config.gamma)
+        config = self.config
+        share: Tensor = data["members"] / (config.num_policies - 1)
+        if config.policy_spacing == "linear":
+            return config.gamma + share * (config.gamma_min - config.gamma)
+        return 1 - torch.pow(1 - config.gamma, 1 - share) * torch.pow(1 - config.gamma_min, share)
+
+    def betas(self, members: Tensor) -> Tensor:
+        """Return the weight of the intrinsic reward for each of these policies."""
+        config, last = self.config, self.config.num_policies - 1
+        share = members / last
+        if config.policy_spacing == "sigmoid":
+            between = (10 * (2 * members / (last - 1) - 1)).sigmoid()
+            share = torch.where((members == 0) | (members == last), share, between)
+        return config.bonus_coeff * share
 
     def bonus(self, batch: Batch) -> Tensor:
-        surprises, moments = self.lifelong.surprises(batch), self.lifelong.moments
-        lifelong = (1 + surprises - moments.mean.float() / moments.deviation).clamp(
-            1, _MOST_LIFELONG
-        )
-        self.controllable.surprises(batch)  # Trains the features that reveal the action.
-        with torch.no_grad():
-            embed: Any = self.controllable.model.embedding
-            pieces = [
-                embed(piece["next_observations"]) for piece in self.controllable.pieces(batch)
-            ]
-            embeddings = torch.cat(pieces).unflatten(0, batch.rewards.shape)
-            envs, size = embeddings.shape[1], self.config.episodic_memory_size
-            if self.episodic is None or len(self.episodic.counts) != envs:
-                self.episodic = EpisodicMemory(envs, size, embeddings)
-            episodic = torch.stack(list(map(self.episodic.novelty, embeddings, batch.ended)))
-        return episodic * lifelong
+        """Return the intrinsic rewards, `[time, env]`, and train the networks behind them."""
+        config, envs = self.config, batch.rewards.shape[1]
+        errors, moments = self.lifelong.surprises(batch), self.lifelong.moments
+        multiplier = 1 + errors - moments.mean.float() / moments.deviation
+        self.controllable.surprises(batch)  # Trains the embedding, by inverse dynamics.
+        if self.episodic is None or len(self.episodic.counts) != envs:
+            size, prior = config.episodic_memory_size, config.prior_count
+            self.episodic = EpisodicMemory(envs, size, prior, self.device)
+        embedding: Any = self.controllable.model.embedding
+        episodic = self.episodic.rewards(batch, nn.Sequential(self.controllable._filter, embedding))
+        return episodic * multiplier.clamp(1, _MAX_LIFELONG_MULTIPLIER)
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        config, bonus = self.config, self.bonus(batch)
-        weights = config.bonus_coeff * batch.extras["members"] / (config.num_policies - 1)
-        figures = super().learn(replace(batch, rewards=batch.rewards + weights * bonus))
-        return figures | {"novelty": float(bonus.mean())}
+        bonus = self.bonus(batch)
+        rewards = batch.rewards + self.betas(batch.extras["members"]) * bonus
+        return super().learn(replace(batch, rewards=rewards)) | {"novelty": float(bonus.mean())}

@@ -25,8 +25,9 @@ from procgen_kit.api import (
     tree_map,
 )
 
-_FLOOR = 1e-3
-_SHARE_OF_THE_WORST = 0.9
+_RESCALING_EPSILON = 1e-3
+_PRIORITY_ETA = 0.9
+"""A sequence's priority is this much of its largest TD error, and the rest of their mean."""
 
 
 class RecurrentQConfig(QLearningConfig):
@@ -48,6 +49,10 @@ class RecurrentQConfig(QLearningConfig):
     def reach(self) -> int:
         return self.burn_in + self.sequence_length + self.n_step
 
+    @property
+    def lookahead(self) -> int:
+        return self.sequence_length + self.n_step - 1
+
 
 class R2D2Config(RecurrentQConfig):
     residual: bool = False
@@ -55,18 +60,19 @@ class R2D2Config(RecurrentQConfig):
 
 
 def squash(values: Tensor) -> Tensor:
-    """From Pohlen et al., 2018."""
-    return values.sign() * ((values.abs() + 1).sqrt() - 1) + _FLOOR * values
+    """Apply the invertible value rescaling of Pohlen et al., 2018."""
+    return values.sign() * ((values.abs() + 1).sqrt() - 1) + _RESCALING_EPSILON * values
 
 
 def unsquash(values: Tensor) -> Tensor:
-    lifted = values.abs() + 1 + _FLOOR
-    root = 2 * lifted / ((1 + 4 * _FLOOR * lifted).sqrt() + 1)  # This form keeps its precision.
+    lifted = values.abs() + 1 + _RESCALING_EPSILON
+    # The paper's form subtracts two numbers that are nearly equal, and loses precision.
+    root = 2 * lifted / ((1 + 4 * _RESCALING_EPSILON * lifted).sqrt() + 1)
     return values.sign() * (root.square() - 1)
 
 
 def n_step_returns(data: Tree, values: Tensor, gamma: float | Tensor, steps: int) -> Tensor:
-    """`[sequence, time]`. Each stops early, and bootstraps, where its sequence does."""
+    """Return the n-step returns, `[sequence, time]`, which are shorter at a sequence's end."""
     goes_on, returns = data["has_step"].clone(), values
     goes_on[:, -1] = False
     for _ in range(steps):
@@ -176,7 +182,7 @@ class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
         mean_size = sizes.sum(1) / data["counts"].sum(1)
         return (data["shares"] * errors.square().mean(-1)).mean() / 2, {
             "q_mean": q[:, 0].mean(),
-            "errors": mean_size.lerp(sizes.amax(1), _SHARE_OF_THE_WORST),
+            "errors": mean_size.lerp(sizes.amax(1), _PRIORITY_ETA),
         }
 
     def summarize(self) -> dict[str, float]:

@@ -24,6 +24,7 @@ from procgen_kit.api import (
 
 
 class QMIXConfig(TeamOptions, RecurrentQConfig):
+    n_step: PositiveInt = 1
     grad_clip: PositiveFloat | None = 10
     target_network_update_freq: NonNegativeInt = 4000
     replay_buffer_config: ReplayOptions = ReplayOptions()  # type: ignore[assignment]
@@ -50,7 +51,7 @@ class AgentQ(nn.Module):
 
 
 class Mixer(nn.Module):
-    """The state sets its weights, and none is negative, so each agent's best is the team's best."""
+    """The mixing network. A hypernetwork makes its non-negative weights from the state."""
 
     def __init__(self, task: Task, agents: int, hidden: int) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class Mixer(nn.Module):
         self.weights = nn.Linear(width, sum(self._sizes))
 
     def forward(self, q: Tensor, state: Tensor) -> Tensor:
-        """`[batch]`, from `[batch, agent]`."""
+        """Mix the agents' values `[batch, agent]` into the team's, `[batch]`."""
         first, bias, second, value = self.weights(self.encoder(state)).split(self._sizes, -1)
         mixed = (q[..., None] * first.abs().view(*q.shape, -1)).sum(1) + bias
         total: Tensor = (nn.functional.elu(mixed) * second.abs()).sum(-1) + value[:, 0]
@@ -88,7 +89,7 @@ class MixingPolicy(GreedyPolicy):
         return self.roster.by_agent(q).transpose(1, 2), self.roster.by_agent(state)
 
     def mix(self, q: Tensor, actions: Tensor, joint: Tree) -> Tensor:
-        """`[sequence, time]`. An absent agent counts for nothing."""
+        """Return the team's value of `actions`, `[sequence, time]`. Absent agents add nothing."""
         chosen = q.gather(-1, actions[..., None])[..., 0] * joint["present"]
         return over_time(lambda pair: self.mixer(*pair), (chosen, joint["state"]))  # type: ignore[no-any-return]
 
@@ -136,7 +137,7 @@ class QMIX(R2D2[Any]):
         return squash(targets) if config.value_rescaling else targets
 
     def losses(self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor) -> Tensor:
-        """`[sequence, time]`."""
+        """Return the loss of each step, `[sequence, time]`."""
         return errors.square()
 
     def loss(self, policy: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:

@@ -50,7 +50,7 @@ def agents_of(task: Task) -> AgentSpace:
 
 
 def assign(policies: str | dict[str, list[str]], names: list[str]) -> list[int]:
-    """Each agent's network."""
+    """Return the index of each agent's network."""
     if isinstance(policies, str):
         return [0] * len(names) if policies == "shared" else list(range(len(names)))
     known = f"The agents are {', '.join(names)}."
@@ -101,11 +101,11 @@ class Roster(nn.Module):
         self.register_buffer("ids", torch.eye(self.count), persistent=False)
 
     def team(self, make: Callable[[list[int]], nn.Module]) -> Team:
-        """`make` is told which agents its network plays."""
+        """Build one network for each group of agents, by calling `make` with their indices."""
         return Team(map(make, self._groups))
 
     def own_rows(self, joint: Tree) -> dict[str, Tensor]:
-        """All that an agent may act on."""
+        """Return one row for each agent, with only what its actor may see."""
         batch = len(joint["present"])
         return {
             "observations": joint["observations"].flatten(0, 1),
@@ -115,7 +115,7 @@ class Roster(nn.Module):
         }
 
     def rows(self, joint: Tree) -> dict[str, Tensor]:
-        """With what only a critic may see."""
+        """Return `own_rows` with the state and who is present, which only critics may see."""
         shared = {key: joint[key].repeat_interleave(self.count, 0) for key in ("state", "present")}
         rows = self.own_rows(joint) | shared
         # An agent that has timed out is valued as if it could go on.
@@ -126,7 +126,7 @@ class Roster(nn.Module):
 
 
 class Sight(nn.Module):
-    """The model, over one agent's own observation."""
+    """Encodes one agent's own observation, and its id, with the experiment's model."""
 
     def __init__(self, options: TeamOptions, task: Task, agents: list[int]) -> None:
         super().__init__()
@@ -147,9 +147,12 @@ class CentralCritic(nn.Module):
         own = space.sight.shape[0] if len(space.sight.shape) == 1 else 0
         self._keys = ["ids", "present", *["observations"] * bool(own)]
         extra_inputs = 2 * len(space.names) + own + more
-        self.encoder, width = task.for_state().make_encoder(extra_inputs)
-        self.head = nn.Linear(width, outputs)
+        self.encoder, self.width = task.for_state().make_encoder(extra_inputs)
+        self.head = nn.Linear(self.width, outputs)
+
+    def features(self, rows: Tree, *more: Tensor) -> Any:
+        parts: Iterable[Tensor] = (rows[key].float() for key in self._keys)
+        return self.encoder((rows["state"], torch.cat([*parts, *more], -1)))
 
     def forward(self, rows: Tree, *more: Tensor) -> Any:
-        parts: Iterable[Tensor] = (rows[key].float() for key in self._keys)
-        return self.head(self.encoder((rows["state"], torch.cat([*parts, *more], -1))))
+        return self.head(self.features(rows, *more))

@@ -18,7 +18,7 @@ class WQMIXConfig(QMIXConfig):
 
 
 class JointCritic(nn.Module):
-    """Values a joint action in a state, with no limit on its shape."""
+    """The unrestricted Q*: it values a joint action in a state, and need not be monotonic."""
 
     def __init__(self, task: Task, agents: int, choices: int) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class JointCritic(nn.Module):
         self.head = nn.Linear(width, 1)
 
     def forward(self, joint: Tree, actions: Tensor) -> Tensor:
-        """`[sequence, time]`."""
+        """Return the values of the joint actions, `[sequence, time]`."""
         chosen = nn.functional.one_hot(actions, self._choices) * joint["present"][..., None]
         inputs = flatten_time((joint["state"], chosen.flatten(2).float()))
         values: Tensor = self.head(self.encoder(inputs))
@@ -52,7 +52,9 @@ class WQMIX(QMIX):
         return values
 
     @torch.no_grad()
-    def emphasis(self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor) -> Any:
+    def td_weights(
+        self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor
+    ) -> Any:
         if self.config.weighting == "optimistic":
             return torch.where(errors < 0, 1, self.config.alpha)
         joint = data["observations"]
@@ -63,5 +65,5 @@ class WQMIX(QMIX):
 
     def losses(self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor) -> Tensor:
         unrestricted = policy.joint_critic(data["observations"], data["actions"]) - targets
-        weights = self.emphasis(policy, data, q, targets, errors)
+        weights = self.td_weights(policy, data, q, targets, errors)
         return weights * errors.square() + unrestricted.square()  # type: ignore[no-any-return]

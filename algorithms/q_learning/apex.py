@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from algorithms.q_learning.dqn import DQN, DQNConfig, QPolicy
+from algorithms.q_learning.dqn import DQN, DQNConfig, QPolicy, epsilon_exponents
 from procgen_kit.api import PrioritizedOptions, Schedule, Task, Tree, register_algorithm
 
 
@@ -25,14 +25,14 @@ class ApexConfig(DQNConfig):
 
 
 class ApexPolicy(QPolicy):
-    """Its state is the power to which its env raises ε."""
+    """An ε-greedy policy whose state is the power to which each env raises ε."""
 
     def __init__(self, config: ApexConfig, task: Task) -> None:
         super().__init__(config, task)
-        self.rung = config.epsilon_spread / max(1, config.num_envs - 1)
+        self._spread, self._num_envs = config.epsilon_spread, config.num_envs
 
     def initial_state(self, seats: Tensor) -> Tensor:
-        return 1 + self.rung * seats[:, None].float()
+        return epsilon_exponents(seats, self._spread, self._num_envs)
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         self.draw_noise(explore)

@@ -23,7 +23,7 @@ from procgen_kit.api import (
 
 
 class QLearningConfig(OffPolicyConfig):
-    """What DQN and R2D2 share."""
+    """The options that DQN and R2D2 share."""
 
     grad_clip: PositiveFloat | None = 40
     epsilon: Schedule = [(0, 1.0), (10_000, 0.05)]
@@ -58,6 +58,11 @@ class DQNConfig(SupportOptions, QLearningConfig):
     """Explore by noise on the head's weights."""
     sigma0: PositiveFloat = 0.5
     """The first size of that noise."""
+
+
+def epsilon_exponents(envs: Tensor, spread: float, num_envs: int) -> Tensor:
+    """Return the power `[env, 1]` to which each numbered env raises ε (Horgan et al., 2018)."""
+    return 1 + spread / max(1, num_envs - 1) * envs[:, None].float()
 
 
 class GreedyPolicy(ExploringPolicy):
@@ -148,7 +153,7 @@ class DQN(OffPolicyAlgorithm[ConfigT, QPolicy]):
 
     @torch.no_grad()
     def targets(self, data: Tree) -> Tensor:
-        """`[batch, atom]`. The branches of an action share one: the mean of their best."""
+        """Return the TD targets, `[batch, atom]`. Action branches share the mean of theirs."""
         policy, seen = self.policy, data["next_observations"]
         outputs = self.target.module.outputs(seen)
         judged = policy.outputs(seen) if self.config.double_q else outputs

@@ -8,7 +8,6 @@ qmix-errands:
     num_envs_per_env_runner: 16
     rollout_fragment_length: 2
     sequence_length: 8
-    n_step: 3
     target_network_update_freq: 1000
     burn_in: 0
     lr: 2e-3

@@ -14,7 +14,6 @@ qmix-smax:
     lr: 5e-4
     gamma: 0.99
     epsilon: [[0, 1], [3e4, 0.05]]
-    n_step: 5
-    target_network_update_freq: 4000  # With one step and 500, the values diverged.
+    target_network_update_freq: 6400  # 200 updates, as in the paper. With 500 the values diverged.
     grad_clip: 10
     model: {fcnet_hiddens: [64], fcnet_activation: relu}

@@ -13,12 +13,14 @@ rainbow:
     num_envs_per_env_runner: 64
     rollout_fragment_length: 1
     train_batch_size: 512
-    replay_buffer_config: {capacity: 500000, alpha: 0.5}
+    replay_buffer_config: {capacity: 500000, alpha: 0.5, beta: [[0, 0.4], [8000000, 1]]}
     num_steps_sampled_before_learning_starts: 20000
     target_network_update_freq: 32000
     min_sample_timesteps_per_iteration: 16384
-    v_min: 0
-    v_max: 10
+    # Rewards are not clipped, so the support spans the scores of all 16 games, in steps of 0.5.
+    v_min: -10
+    v_max: 65
+    num_atoms: 151
     lr: 2.5e-4
     adam_epsilon: 1.5e-4
     grad_clip: 10

@@ -10,13 +10,13 @@ from procgen_kit.trees import Tree
 
 
 class Memory(nn.Module, ABC):
-    """A sequence in one call gives what its steps give one call at a time."""
+    """A recurrent layer. One call on a sequence equals a call on each of its steps in turn."""
 
     width: int
 
     @abstractmethod
     def initial_state(self, count: int) -> Tree:
-        """`[count, ...]`, at the start of an episode."""
+        """Return the state with which an episode starts, `[count, ...]`."""
 
     @abstractmethod
     def forward(self, features: Tensor, state: Tree, starts: Tensor | None) -> tuple[Tensor, Tree]:

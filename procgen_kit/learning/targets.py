@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Target(nn.Module):
-    """A copy of a module that trails behind it, and takes no gradient."""
+    """A target network: a copy of a module that takes no gradient, and is moved by `follow`."""
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()

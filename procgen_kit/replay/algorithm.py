@@ -24,7 +24,7 @@ _GOALS = ("achieved_goal", "desired_goal")
 
 
 class ExploringPolicy(Policy):
-    """Knows how far training has come, in runners too, so that its exploration can follow."""
+    """A policy whose weights include the step count, so that runners can follow an ε schedule."""
 
     timesteps: Tensor
 
@@ -75,7 +75,7 @@ class OffPolicyAlgorithm(LearningAlgorithm[ConfigT, PolicyT]):
         return Replay(self.config.replay_buffer_config, frames)
 
     def store(self, batch: Batch) -> Slots:
-        began, slots = time.perf_counter(), self.replay.add(batch)
+        began, slots = time.perf_counter(), self.replay.add(batch, self.config.lookahead)
         self._note_time("replay_add", batch.size, began)
         return slots
 
@@ -129,10 +129,10 @@ class OffPolicyAlgorithm(LearningAlgorithm[ConfigT, PolicyT]):
         return self.config.train_batch_size
 
     def summarize(self) -> dict[str, float]:
-        figures: dict[str, Any] = {"replay_size": len(self.replay), "updates": self.updates}
+        metrics: dict[str, Any] = {"replay_size": len(self.replay), "updates": self.updates}
         optimizers = self._parts(Optimizer)
         for name, optimizer in optimizers.items():
             prefix = name.removesuffix("optimizer")
             for key, value in optimizer.means().items():
-                figures[prefix + key if key in ("total_loss", "grad_norm") else key] = value
-        return figures
+                metrics[prefix + key if key in ("total_loss", "grad_norm") else key] = value
+        return metrics

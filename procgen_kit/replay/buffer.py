@@ -1,4 +1,4 @@
-"""A replay buffer: a storage, a chooser, and the shapes in which samples come out."""
+"""A replay buffer: a storage, a sampler, and the reading of transitions and sequences."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import torch
 
 from procgen_kit.learning.batch import Batch
 from procgen_kit.learning.schedules import value_at
-from procgen_kit.replay.choosers import Prioritized, Uniform
 from procgen_kit.replay.config import HindsightOptions, ReplayOptions
+from procgen_kit.replay.samplers import PrioritizedSampler, UniformSampler
 from procgen_kit.replay.storage import Slots, Storage
-from procgen_kit.trees import Tree, put, take
+from procgen_kit.trees import Tree, put, take, to_arrays
 
 
 class Replay:
@@ -31,8 +31,11 @@ class Replay:
     def _empty(self, capacity: int) -> None:
         options = self._options
         self._storage = Storage(capacity, self._frames)
-        is_uniform = options.type == "uniform"
-        self._chooser = Uniform(capacity) if is_uniform else Prioritized(capacity, options.alpha)
+        self._chooser = (
+            UniformSampler(capacity)
+            if options.type == "uniform"
+            else PrioritizedSampler(capacity, options.alpha)
+        )
         self._uses = np.zeros(capacity if options.max_reuse else 0, np.int32)
         self.added = 0
 
@@ -40,14 +43,21 @@ class Replay:
         """How many slots can be drawn."""
         return self._chooser.count
 
-    def add(self, batch: Batch) -> Slots:
-        """Returns the new steps' slots, `[time, env]`."""
+    def add(self, batch: Batch, lookahead: int = 1) -> Slots:
+        """Store the batch, and return the slots of its steps, `[time, env]`.
+
+        A step can be drawn once `lookahead` steps from it on are stored, or its episode is over.
+        """
         storage = self._storage
         before = storage.written
         slots = storage.add(batch)
-        touched = np.arange(before, storage.written)
-        places = np.concatenate([slots[0][slots[0] < before], touched]) % storage.capacity
+        waited = self._tails(slots[0][slots[0] < before], lookahead)
+        touched = np.concatenate([waited, np.arange(before, storage.written)])
+        places = touched % storage.capacity
         is_open = storage.has_step[places] & (storage.position[places] % self._stride == 0)
+        if lookahead > 1:
+            goes_on = ~to_arrays(batch.ended[-1])
+            is_open &= ~np.isin(touched, self._tails(slots[-1][goes_on], lookahead - 1))
         self._chooser.set_open(places, is_open)
         if len(self._uses):
             self._uses[places] = 0
@@ -55,28 +65,28 @@ class Replay:
         return slots
 
     def draw(self, count: int) -> Slots | None:
-        """With replacement. None if there is nothing to draw."""
-        storage, chooser = self._storage, self._chooser
-        while chooser.count:
-            places = chooser.choose(count, min(storage.written, storage.capacity), self._generator)
+        """Sample `count` slots with replacement, or return None if none can be drawn."""
+        storage, sampler = self._storage, self._chooser
+        while sampler.count:
+            places = sampler.sample(count, min(storage.written, storage.capacity), self._generator)
             slots = storage.slots_at(places)
             if not (is_whole := storage.reaches_back(slots, self._history)).all():
-                chooser.set_open(np.unique(places[~is_whole]), False)
+                sampler.set_open(np.unique(places[~is_whole]), False)
                 continue
             if most := self._options.max_reuse:
                 self._uses[places] += 1
-                chooser.set_open(np.unique(places[self._uses[places] >= most]), False)
+                sampler.set_open(np.unique(places[self._uses[places] >= most]), False)
             return slots
         return None
 
     def latest(self, count: int) -> Slots:
-        """Those of the newest so many slots that hold a step, in order."""
+        """Return those of the newest `count` slots that hold a step, oldest first."""
         storage = self._storage
         slots = np.arange(max(storage.oldest, storage.written - count), storage.written)
         return slots[storage.has_step[slots % storage.capacity] & storage.reaches_back(slots, 0)]
 
     def set_priorities(self, slots: Slots, priorities: Any) -> None:
-        if isinstance(self._chooser, Prioritized):
+        if isinstance(self._chooser, PrioritizedSampler):
             self._chooser.set_priorities(slots % self._storage.capacity, priorities)
 
     def transitions(self, slots: Slots, n_step: int, gamma: float) -> dict[str, Tree]:
@@ -143,20 +153,27 @@ class Replay:
         }
 
     def episodes(self, slots: Slots) -> dict[str, Tree]:
-        """`sequences` as far as each episode goes."""
+        """Read `sequences` that run from each slot to the end of its episode."""
         length, at = 1, slots
         while ((ahead := self._storage.following[at % self._storage.capacity]) != at).any():
             length, at = length + 1, ahead
         return self.sequences(slots, length)
 
     def weights(self, slots: Slots, timesteps: int) -> Any:
-        """For the latest draw: what each sample's loss should be multiplied by."""
-        if not isinstance(self._chooser, Prioritized):
+        """Return the importance weight of each sample of the latest draw."""
+        if not isinstance(self._chooser, PrioritizedSampler):
             return np.ones(len(slots), np.float32)
         return self._chooser.weights(value_at(self._options.beta, timesteps))
 
+    def _tails(self, last: Slots, length: int) -> Slots:
+        """Return the stored slots among the `length` that end at each of `last`, in its episode."""
+        if length == 1:
+            return last
+        chain, exists = self._walk(last, self._storage.previous, length - 1)
+        return chain[np.logical_and.accumulate(exists & (chain >= self._storage.oldest), 1)]
+
     def _walk(self, slots: Slots, links: Slots, steps: int) -> tuple[Slots, Any]:
-        """`[sample, steps + 1]`, repeating a slot that links no further, and where it does not."""
+        """Follow `links`, and return the slots `[sample, steps + 1]` and which are no padding."""
         chain = np.empty((steps + 1, len(slots)), np.int64)
         chain[0] = slots
         for step in range(steps):

@@ -89,6 +89,11 @@ class OffPolicyConfig(LearningConfig):
         """How many consecutive steps one sample reads."""
         return self.n_step
 
+    @property
+    def lookahead(self) -> int:
+        """How many steps from a sample's first must be stored before it is replayed."""
+        return self.n_step
+
     def round_length(self, envs: int) -> int:
         length = self.rollout_fragment_length
         return self.n_step if length == "auto" else length
