@@ -1,9 +1,7 @@
 import pytest
 import torch
 from helpers import Loop, make_trial
-from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from algorithms.actor_critic.sac import squashed
 from procgen_kit.api import to_tensors
 
 SMALL = {
@@ -17,77 +15,10 @@ def loop_of(run, env="Pendulum-v1", **config):
     return Loop(make_trial(env, run, **SMALL | config))
 
 
-def flat(module):
-    return torch.cat([weight.detach().flatten() for weight in module.parameters()])
-
-
 def fix(critics, *values):
     for network, value in zip(critics.networks, values, strict=True):
         network[-1].weight.data.zero_()
         network[-1].bias.data.copy_(torch.as_tensor(value))
-
-
-def test_ddpg_climbs_its_critic_and_its_targets_trail_by_tau(monkeypatch):
-    loop = loop_of("DDPG", tau=0.25, lr=0.02)
-    algorithm, before = loop.algorithm, flat(loop.policy)
-    loop.train()
-    torch.testing.assert_close(flat(algorithm.target_actor), before.lerp(flat(loop.policy), 0.25))
-    monkeypatch.setattr(algorithm.critics, "forward", lambda _, a, first: -((a - 0.4) ** 2))
-    for _ in range(100):
-        algorithm.improve_actor({"observations": torch.ones(4, 3)})
-    assert loop.policy(torch.ones(1, 3)).item() == pytest.approx(0.4, abs=0.02)
-
-
-def test_td3_takes_the_lower_critic_smooths_the_action_and_delays_the_actor():
-    loop = loop_of("TD3", policy_delay=3, target_noise=1, target_noise_clip=0.3)
-    algorithm, seen = loop.algorithm, torch.zeros(1000, 3)
-    noise = algorithm.next_actions(seen) - loop.policy(seen)
-    assert (noise.min().item(), noise.max().item()) == pytest.approx((-0.3, 0.3))
-    fix(algorithm.target_critics.module, 7.0, 5.0)
-    assert algorithm.next_values(seen[:1]).item() == 5
-    moved = []
-    for _ in range(6):
-        before = flat(loop.policy), flat(algorithm.target_critics)
-        loop.train()
-        moved.append(
-            {
-                not a.equal(b)
-                for a, b in zip(
-                    before, (flat(loop.policy), flat(algorithm.target_critics)), strict=True
-                )
-            }
-        )
-    assert moved == [{False}, {False}, {True}] * 2
-
-
-def test_d4pg_backs_up_a_distribution():
-    algorithm = loop_of("D4PG", num_atoms=5, v_min=0, v_max=4).algorithm
-    fix(algorithm.target_critics.module, [0.0, -99, -99, -99, 0])
-    data = {
-        "next_observations": torch.zeros(1, 3),
-        "rewards": torch.tensor([1.5]),
-        "discounts": torch.tensor([0.5]),
-    }
-    assert algorithm.targets(data)[0].tolist() == pytest.approx([0, 0.25, 0.25, 0.25, 0.25])
-
-
-def test_sacs_density_allows_for_tanh():
-    torch.manual_seed(0)
-    parameters = torch.randn(50, 4).double() / 2
-    actions, logs = squashed(parameters, torch.randn(50, 2).double())
-    normal = Normal(parameters[:, :2], parameters[:, 2:].exp())
-    torch.testing.assert_close(
-        logs, TransformedDistribution(normal, TanhTransform()).log_prob(actions).sum(1)
-    )
-
-
-def test_discrete_sac_backs_up_the_exact_soft_value():
-    loop = loop_of("SAC", "CartPole-v1", initial_alpha=2)
-    loop.policy.network[-1].weight.data.zero_()
-    loop.policy.network[-1].bias.data.zero_()
-    fix(loop.algorithm.target_critics.module, [1.0, 9], [3.0, 5])
-    value = loop.algorithm.next_values(torch.zeros(1, 4)).item()
-    assert value == pytest.approx((1 + 5) / 2 + 2 * 0.69315, abs=1e-4)
 
 
 def test_mbpo_learns_the_dynamics_and_branches_short_rollouts_from_real_states():

@@ -37,6 +37,7 @@ class MutationRun:
         self.scores: dict[Path, tuple[int, int]] = {}
         self._seconds: dict[str, float] = {}
         self._is_fork = False
+        self._pass_in_fork: set[str] = set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -93,6 +94,7 @@ class MutationRun:
                 chosen = dict.fromkeys(recent + ranked[: self.max_tests or None])
                 tests = [test for test in chosen if self._version(test) not in survived]
                 if tests and (killer := self._first_failure(mutant, tests)):
+                    self._require_passes_in_fork(killer)
                     verdicts[mutant.key] = _KILLED
                     killers = list(dict.fromkeys([killer, *killers]))[:5]
                     continue
@@ -112,24 +114,31 @@ class MutationRun:
     def _version(self, test: str) -> str:
         return hashlib.sha1(test.encode() + _digest(self._items[test].path)).hexdigest()[:12]
 
-    def _first_failure(self, mutant: Mutant, tests: list[str]) -> str | None:
-        """The test that fails, crashes or runs out of time in a fork that has the mutant."""
-        module = _module_at(mutant.file)
+    def _require_passes_in_fork(self, test: str) -> None:
+        """Stop if a test fails without a mutant too, because it would kill every one."""
+        if test not in self._pass_in_fork and self._first_failure(None, [test]):
+            pytest.exit(f"{test} fails when it runs alone in a fork, with no mutant.")
+        self._pass_in_fork.add(test)
+
+    def _first_failure(self, mutant: Mutant | None, tests: list[str]) -> str | None:
+        """Return the test that fails, crashes or runs out of time in a fork with the mutant."""
+        module: Any = mutant and _module_at(mutant.file)
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             status = _BROKEN
             try:
-                mutant.apply(module, self._functions[str(mutant.file), mutant.name])
+                if mutant:
+                    mutant.apply(module, self._functions[str(mutant.file), mutant.name])
                 status = _FAILED
                 self._run_in_fork(tests, writer)
                 status = 0
             finally:
-                os._exit(_FAILED if status and mutant.is_constant else status)
+                os._exit(status)
         os.close(writer)
         with os.fdopen(reader, "rb") as pipe:
             started = len(pipe.read())
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status == _BROKEN:
+        if status == _BROKEN and mutant and not mutant.is_constant:  # A constant may divide by 0.
             raise RuntimeError(f"cannot apply {mutant.file}:{mutant.line}\n{mutant.diff()}")
         return tests[max(started - 1, 0)] if status else None
 

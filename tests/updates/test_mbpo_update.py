@@ -7,13 +7,17 @@ import math
 
 import pytest
 import torch
-from scripted import Script, make_off_policy
+from gymnasium import spaces
+from helpers import make_trial
+from scripted import BOX, OBSERVED, Script, make_off_policy
 from torch.distributions import Bernoulli, Normal
 
 from algorithms.actor_critic.sac import SAC
+from procgen_kit.api import InputError
 
 STEPS, GAMMA, MEMBERS = 40, 0.9, 4
 SCRIPT = Script(STEPS)
+SCRIPT.rewards += 9  # Far from 0, so that centring them matters.
 STATES = SCRIPT.observations[:-1]
 ACTIONS = torch.linspace(-50, 50, 2 * STEPS).sin().view(STEPS, 2)
 INPUTS = torch.cat([STATES, ACTIONS], 1)
@@ -180,3 +184,12 @@ def test_a_new_ensemble_has_the_authors_initialisation():
     ensemble = make_off_policy("MBPO", dynamics_hiddens=[100], ensemble_size=5).ensemble
     assert ensemble.weights[1].std().item() == pytest.approx(1 / (2 * 100**0.5), rel=0.05)
     assert [tuple(bias.shape) for bias in ensemble.biases] == [(5, 1, 100), (5, 1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("observed", "actions", "message"),
+    [(spaces.Discrete(3), BOX, "a vector"), (OBSERVED, spaces.Discrete(3), "bounded Box")],
+)
+def test_spaces_that_the_ensemble_cannot_model_are_refused(observed, actions, message):
+    with pytest.raises(InputError, match=message):
+        make_trial("Pendulum-v1", "MBPO").make_policy(observed, actions)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from scripted import STEPS, Script, make_off_policy
 from torch import nn
 
-from procgen_kit.api import LearningConfig, Optimizer, value_at
+from procgen_kit.api import LearningConfig, Optimizer, Target, value_at
 
 LR = 0.1
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -66,7 +66,9 @@ def test_a_zero_gradient_is_clipped_to_zero():
     assert not layer.weight.grad.any()
 
 
-def test_muon_trains_matrices_and_kernels_and_adam_the_rest():
+def test_muon_trains_matrices_and_kernels_and_adam_the_rest(monkeypatch):
+    # It stays in float32 without mixed_precision, on any processor.
+    monkeypatch.setattr("procgen_kit.learning.optimizer.has_bfloat16", lambda device: True)
     torch.manual_seed(0)
     wide, tall, narrow = nn.Linear(20, 16), nn.Linear(16, 24), nn.Linear(32, 15)
     kernel, frozen = nn.Conv2d(2, 16, 3), nn.Linear(16, 16).requires_grad_(False)
@@ -127,6 +129,16 @@ def test_the_gradient_and_the_errors_are_those_of_the_chosen_rows(rows, micro_ba
     assert_close((layer.weight.grad[0], errors), (chosen.mean(0), chosen[:, 0]))
     assert max(sizes) == (len(chosen) if micro_batch_size == "auto" else 2)
     assert sum(sizes) == len(chosen)
+
+
+def test_a_target_network_takes_no_gradient_and_copies_running_statistics_whole():
+    source = nn.BatchNorm1d(1)
+    target = Target(source)
+    source.weight.data.fill_(5)
+    source.running_mean.fill_(3)
+    target.follow(0.25)
+    assert (target.module.weight.item(), target.module.running_mean.item()) == (2, 3)
+    assert not target(torch.ones(2, 1)).requires_grad
 
 
 POINTS = [[10, 1.0], [30, 5.0], [70, 3.0]]
