@@ -1,5 +1,6 @@
 """The public Python interface: what the files of a workspace import. See docs/extending.md."""
 
+from procgen_kit.checkpoints.safe_pickle import register_saved_types
 from procgen_kit.compat.old_gym import OldGymGame
 from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.datasets.config import InputOptions
@@ -104,6 +105,7 @@ __all__ = [
     "register_algorithm",
     "register_env",
     "register_model",
+    "register_saved_types",
     "register_vector_env",
     "space_tree",
     "take",

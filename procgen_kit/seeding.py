@@ -14,7 +14,7 @@ def fresh_seed() -> int:
 
 
 def derive_seed(seed: int, stream: str, *position: int) -> int:
-    """A 31-bit seed that is unrelated to that of any other seed, stream or position."""
+    """Return a 31-bit seed that is unrelated to that of any other seed, stream or position."""
     key = (zlib.crc32(stream.encode()), *position)
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
 
@@ -26,7 +26,7 @@ def seed_process(seed: int) -> None:
 
 
 def random_state() -> dict[str, Any]:
-    """The state of this process's global generators, as tensors and plain values."""
+    """Return the state of this process's global generators, as tensors and plain values."""
     name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),

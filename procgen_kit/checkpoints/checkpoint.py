@@ -1,8 +1,9 @@
-"""The checkpoint folder, format 1. docs/architecture.md describes it."""
+"""The checkpoint folder, format 1. docs/api.md describes it."""
 
 import hashlib
 import io
 import json
+import pickle
 import re
 import shutil
 import time
@@ -17,8 +18,9 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.files import sync
-from procgen_kit.errors import InputError
+from procgen_kit.errors import InputError, RunError, located
 
 FORMAT_VERSION = 1
 DESCRIPTION, POLICY, STATE = "checkpoint.json", "policy.safetensors", "training_state.pt"
@@ -69,7 +71,7 @@ class Checkpoint:
             raise DamagedError(f"{file} is damaged or missing: {error!s:.200}") from None
 
     def verify(self, *names: str) -> None:
-        """These files, or else all."""
+        """Check the named files, or else all files, against their checksums."""
         for file in (self.folder / name for name in names or self.description.sha256):
             if not file.is_file():
                 raise DamagedError(f"{file} is missing.")
@@ -77,23 +79,29 @@ class Checkpoint:
                 raise DamagedError(f"{file} is damaged: it does not match its checksum.")
 
     def weights(self) -> dict[str, Tensor]:
-        """On the CPU, wherever they were trained."""
+        """Return the policy's weights, on the CPU."""
         self.verify(POLICY)
         return safetensors.torch.load((self.folder / POLICY).read_bytes())
 
     def snapshot(self) -> Snapshot:
+        """Load the weights and the training state. Anything but data in it is an InputError."""
         self.verify()
+        with located(self.folder / STATE), (self.folder / STATE).open("rb") as stream:
+            state = _load_state(stream)
         buffers = {}
         if BUFFERS in self.description.sha256:
-            with lz4.frame.open(self.folder / BUFFERS) as stream:
+            with located(self.folder / BUFFERS), lz4.frame.open(self.folder / BUFFERS) as stream:
                 buffers = _load_state(io.BytesIO(stream.read()))
-        return Snapshot(self.weights(), _load_state(self.folder / STATE), buffers)
+        return Snapshot(self.weights(), state, buffers)
 
 
 def write_checkpoint(
     folder: Path, name: str, experiment: dict[str, Any], result: dict[str, Any], snapshot: Snapshot
 ) -> None:
-    """`folder` appears whole or not at all."""
+    """Write a checkpoint atomically: `folder` appears whole or not at all.
+
+    State that could not be loaded again is a RunError, raised once the checkpoint is written.
+    """
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -104,10 +112,10 @@ def write_checkpoint(
         }
         (draft / POLICY).write_bytes(safetensors.torch.save(weights))
         with (draft / STATE).open("wb") as stream:
-            _save_state(snapshot.state, stream)
+            unregistered = _save_state(snapshot.state, stream)
         if snapshot.buffers:
             with lz4.frame.open(draft / BUFFERS, "wb") as stream:
-                _save_state(snapshot.buffers, stream)
+                unregistered += _save_state(snapshot.buffers, stream)
         values = Description(
             created=time.time(),
             name=name,
@@ -123,18 +131,27 @@ def write_checkpoint(
         sync(folder.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    if unregistered:
+        raise RunError(
+            f"the training state holds {', '.join(dict.fromkeys(unregistered))}, which a checkpoint"
+            " loads only if your plug-in passes it to `register_saved_types`"
+            f" (docs/extending.md#saved-state). {folder} is complete: add that call, then train"
+            " again with --resume."
+        )
 
 
-def _save_state(state: dict[str, Any], stream: Any) -> None:
+def _save_state(state: dict[str, Any], stream: Any) -> list[str]:
     try:
-        torch.save(state, stream, pickle_protocol=5)
+        return safe_pickle.save(state, stream)
     except RuntimeError as error:  # torch buries a full disk under a complaint about positions.
         raise error.__context__ or error from None
 
 
-def _load_state(source: Any) -> dict[str, Any]:
-    """A plug-in's state may be any object, so this unpickles: resuming trusts its checkpoint."""
-    return dict(torch.load(source, map_location="cpu", weights_only=False))
+def _load_state(stream: Any) -> dict[str, Any]:
+    try:
+        return dict(safe_pickle.load(stream))
+    except (pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot be loaded: {error!s:.200}") from None
 
 
 def _digest(file: Path) -> str:

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError, located, notify
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
+from procgen_kit.options import added_options
+from procgen_kit.plugins import registry
 
 
 def pinned_sources(config: SamplingConfig) -> dict[str, str]:
-    """The checkpoints that are the newest now, so that every process starts from the same."""
+    """Resolve both keys to their newest checkpoints, so that every process loads the same ones."""
     pinned = {}
     for key in ("encoder_from", "policy_from"):
         if path := getattr(config, key, None):
@@ -22,7 +26,7 @@ def pinned_sources(config: SamplingConfig) -> dict[str, str]:
 
 
 def load_encoder(model: nn.Module, config: LearningConfig) -> None:
-    """Policies keep their model under different names, so it is found by the names inside it."""
+    """Load the weights of `encoder_from`'s model, which is found by its parameters' names."""
     if not config.encoder_from:
         return
     with located("config.encoder_from"):
@@ -34,15 +38,18 @@ def load_encoder(model: nn.Module, config: LearningConfig) -> None:
             inside = {k.removeprefix(place): v for k, v in weights.items() if k.startswith(place)}
             if inside.keys() == own:
                 _load(model, inside, source)
+                _check_model_options(source, config)
                 return
         raise InputError(f"{source.folder} has no model with these layers. {_model_of(source)}")
 
 
 def load_policy(policy: nn.Module, config: LearningConfig) -> None:
+    """Load the weights of `policy_from`, if it is set."""
     if config.policy_from:
         with located("config.policy_from"):
             source = _source(config.policy_from, config)
             _load(policy, source.weights(), source)
+            _check_model_options(source, config)
 
 
 def _source(path: str, config: LearningConfig) -> Checkpoint:
@@ -50,10 +57,27 @@ def _source(path: str, config: LearningConfig) -> Checkpoint:
     theirs = source.description.experiment["config"]
     if (kind := theirs.get("observation_filter", "NoFilter")) != config.observation_filter:
         raise InputError(f"{source.folder} was trained with `observation_filter: {kind}`. Keep it.")
-    keys = "custom_model", "custom_model_config"
-    if any(theirs.get("model", {}).get(key) != config.model[key] for key in keys):
-        notify(f"The model's options differ from those of {source.folder}. {_model_of(source)}")
     return source
+
+
+def _check_model_options(source: Checkpoint, config: LearningConfig) -> None:
+    was = _model_options(source.description.experiment["config"].get("model") or {})
+    now = _model_options(config.model)
+    changed = sorted(key for key in was.keys() & now.keys() if was[key] != now[key])
+    for key in changed:
+        if key.endswith("activation"):  # The weights fit, but compute something else.
+            raise InputError(f"{source.folder} was trained with `{key}: {was[key]}`. Keep it.")
+    if changed:
+        notify(f"The model's options differ from those of {source.folder}. {_model_of(source)}")
+
+
+def _model_options(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model section's name and options, with the defaults that it left out."""
+    name, values = model.get("custom_model") or "default", model.get("custom_model_config") or {}
+    if plugin := registry.find("models", name):
+        defaults = dict(plugin.options.model_construct()) | added_options(plugin.options)
+        values = to_jsonable_python(defaults, serialize_unknown=True) | values
+    return {**values, "custom_model": name}
 
 
 def _load(module: nn.Module, weights: Mapping[str, Tensor], source: Checkpoint) -> None:

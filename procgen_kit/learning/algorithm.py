@@ -41,7 +41,8 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     """The engine samples with the policy, hands each batch to `learn`, and saves the state.
 
     Each attribute that has `state_dict` and `load_state_dict` is saved in checkpoints. Name any
-    other attribute that changes during training, a tensor or a plain value, in `saved_attributes`.
+    other attribute that changes during training in `saved_attributes`. It may hold tensors, arrays,
+    plain values, the workspace's own classes and those given to `register_saved_types`.
     Those also named in `buffer_attributes` are compressed, and `checkpoint_buffers` can drop them.
     """
 
@@ -60,26 +61,26 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
 
     @property
     def task(self) -> Task:
-        """For networks that the policy has no need of, such as critics."""
+        """The spaces and model factory, for building networks outside the policy, as critics."""
         task: Task = vars(self.policy)["_task"]
         return task
 
     @classmethod
     @abstractmethod
     def make_policy(cls, config: ConfigT, task: Task) -> PolicyT:
-        """Called in the learner, in each remote runner and in rollout."""
+        """Build the policy. This runs in the learner, in each remote runner and in rollout."""
 
     @classmethod
     def observations_kept(cls, config: ConfigT) -> int:
-        """How many its buffers hold when full. A run that memory cannot hold is refused."""
+        """Return how many observations its buffers hold when full, for the memory check."""
         return 0
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        """Improve the policy, and return figures for the results."""
+        """Improve the policy, and return metrics for the results."""
         return {}
 
     def summarize(self) -> dict[str, float]:
-        """More figures, once an iteration. For an algorithm whose `learn` is called very often."""
+        """Return more metrics once an iteration, for an algorithm whose `learn` runs very often."""
         return {}
 
     def message_for_envs(self) -> dict[str, Any] | None:
@@ -87,7 +88,7 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         return None
 
     def _note_return(self, mean_return: float, timesteps: int) -> None:
-        """After each iteration."""
+        """Take note of the mean return, after each iteration."""
 
     def _speed_up(self) -> None:
         speed_up_for(self.config, self._parts(torch.nn.Module).values(), self.device)
@@ -117,7 +118,7 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         return {n: parts[n].state_dict() if n in parts else getattr(self, n) for n in names}
 
     def _state(self) -> dict[str, Any]:
-        """All but the policy and the buffers, which have files of their own."""
+        """Return the training state, less the policy and the buffers, which are saved apart."""
         names = (*self._stateful_parts(), *self.saved_attributes)
         return self._saved(
             name for name in names if name not in ("policy", *self.buffer_attributes)

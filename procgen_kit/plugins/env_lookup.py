@@ -1,7 +1,6 @@
 """What `env` may name: a plug-in, else an EnvPool task, a Gymnasium id or a PettingZoo module."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +14,11 @@ from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.errors import InputError, describe
 from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.named_modules import import_named_module
 from procgen_kit.plugins.registry import Plugin
 
 _GYMNASIUM_PREFIX, _PETTINGZOO_PREFIX = "gymnasium/", "pettingzoo/"
+_ENV_WORDS = "gym|pettingzoo|parallel_env"
 _SET_BY_THE_KIT = {
     *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info", "render_mode"),
@@ -37,6 +38,7 @@ class _AnyOptions(_AsGiven, AnyOptions):
 
 
 def find_env(name: str) -> Plugin:
+    """Return the env of this name, importing the module that the name gives, if any."""
     if plugin := registry.find("envs", name):
         return plugin
     tasks = import_envpool().list_all_envs()
@@ -47,7 +49,7 @@ def find_env(name: str) -> Plugin:
             return _pettingzoo_env(name)
         module, _, env_id = name.removeprefix(_GYMNASIUM_PREFIX).rpartition(":")
         if module:
-            importlib.import_module(module)
+            import_named_module(module, _ENV_WORDS)
         if env_id in gymnasium.registry:
             return _gymnasium_env(env_id)
     except (ImportError, ValueError, TypeError, gymnasium.error.Error) as error:
@@ -69,7 +71,7 @@ def _envpool_task(task: str) -> Plugin:
 
 
 def _pettingzoo_env(name: str) -> Plugin:
-    module = importlib.import_module(name.removeprefix(_PETTINGZOO_PREFIX))
+    module = import_named_module(name.removeprefix(_PETTINGZOO_PREFIX), _ENV_WORDS)
     if not hasattr(module, "parallel_env"):
         raise InputError(f"the module {module.__name__} has no parallel_env.")
 

@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 PACKAGES = ("algorithms", "models", "envs", "preprocessors")
@@ -24,8 +25,14 @@ _layers: list[Path] = []
 
 
 def around(folder: Path) -> Path:
-    """The workspace that `folder` is in, or else `folder` itself."""
-    for candidate in (folder, *folder.parents):
+    """Return the workspace that `folder` is in, or else `folder` itself.
+
+    A run folder is never a workspace, because its files may have come from someone else.
+    """
+    candidates = [folder, *folder.parents]
+    if runs := [each for each in candidates if _is_run_folder(each)]:
+        candidates, folder = candidates[candidates.index(runs[-1]) + 1 :], DEFAULT
+    for candidate in candidates:
         if all((candidate / name).is_file() for name in ("run.sh", "train.py", "rollout.py")):
             return candidate
         if candidate == folder and any((folder / package).is_dir() for package in PACKAGES):
@@ -66,13 +73,47 @@ def is_users(file: Path) -> bool:
     return len(_layers) == 1 or not any(file.is_relative_to(DEFAULT / p) for p in PACKAGES)
 
 
+def has_imported(module: str) -> bool:
+    """Return whether `module` is a loaded plug-in file, or a helper module of the workspace."""
+    top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+    if not file or top == _ENGINE.name:
+        return False
+    is_helper = any(
+        Path(file).is_relative_to(layer / place)
+        for layer in _layers
+        for place in (top, f"{top}.py")
+    )
+    return top in PACKAGES or is_helper
+
+
+def is_plugin_module(module: str) -> bool:
+    """Return whether `module` is one of the plug-in files, or a package that holds one."""
+    top = module.partition(".")[0]
+    return top in PACKAGES and (
+        module in sys.modules or any(f"{name}.".startswith(f"{module}.") for name in modules(top))
+    )
+
+
+def run_folders(folder: Path) -> Iterator[Path]:
+    """Yield each folder at or below `folder` that has a run's record or a checkpoint's."""
+    for each, _, files in os.walk(folder):
+        if {"run.json", "checkpoint.json"}.intersection(files):
+            yield Path(each)
+
+
+def _is_run_folder(folder: Path) -> bool:
+    if os.path.isfile(folder / "run.json"):
+        return os.path.isfile(folder / "result.json") or any(folder.glob("checkpoint_*"))
+    return os.path.isfile(folder / "checkpoint.json")
+
+
 def modules(package: str) -> dict[str, Path]:
     """Each importable module below `package`, by its dotted name."""
     found: dict[str, Path] = {}
     for layer in _layers:
         for folder, subfolders, files in os.walk(layer / package, followlinks=True):
-            # A folder called envs/ may hold virtual or conda environments instead of plug-ins.
-            if "pyvenv.cfg" in files or "conda-meta" in subfolders:
+            # envs/ may also hold virtual or conda environments, and models/ someone's trained runs.
+            if "pyvenv.cfg" in files or "conda-meta" in subfolders or _is_run_folder(Path(folder)):
                 subfolders.clear()
                 continue
             subfolders[:] = sorted(name for name in subfolders if "." not in name)

@@ -1,10 +1,10 @@
 """One of RLlib's own algorithms as a kept run, with the kit's result keys and checkpoints."""
 
 import functools
+import pickle
 import threading
 from typing import Any
 
-import ray.cloudpickle
 import torch
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from procgen_kit import interruption
+from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.checkpoint import Snapshot
-from procgen_kit.errors import RunError
+from procgen_kit.errors import RunError, located
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.kept_run import KeptRun
 from procgen_kit.rllib.stock_config import stock_config
+from procgen_kit.rllib.stock_data import arrays_without_pickle
 from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.seeding import random_state, set_random_state
 from procgen_kit.trees import to_tensors
@@ -86,7 +88,7 @@ class StockRun(KeptRun):
     def snapshot(self) -> Snapshot:
         (adapted, *_) = self.learner_group.foreach_learner(_adapted_values)
         state = {
-            "rllib": ray.cloudpickle.dumps(self.get_state()),
+            "rllib": pickle.dumps(self.get_state(), protocol=5),
             "adapted": adapted.get(),
             "episodes": self._episodes.state_dict(),
             "random": random_state(),
@@ -97,12 +99,16 @@ class StockRun(KeptRun):
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         state = snapshot.state
-        self.set_state(ray.cloudpickle.loads(state["rllib"]))
+        with located("the checkpoint's RLlib state"), arrays_without_pickle():
+            rllib_state = safe_pickle.loads(state["rllib"])
+            if not self.env_runner_group:  # Offline. RLlib would send the weights to its runners.
+                self.learner_group.set_state(rllib_state.pop("learner_group"))
+            self.set_state(rllib_state)
+            if snapshot.buffers:
+                self.local_replay_buffer.set_state(snapshot.buffers["replay"])
         self.learner_group.foreach_learner(_restore_adapted, values=state["adapted"])
         self._episodes.load_state_dict(state["episodes"])
         set_random_state(state["random"])
-        if snapshot.buffers:
-            self.local_replay_buffer.set_state(snapshot.buffers["replay"])
 
 
 def _stop_if_due(*_: object) -> None:

@@ -16,6 +16,7 @@ from procgen_kit.errors import InputError, suggest
 from procgen_kit.experiment.variants import merged
 from procgen_kit.rllib.config import ray_amount
 from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.stock_data import SafePreLearner
 from procgen_kit.rllib.stock_env import StockEnv
 from procgen_kit.rllib.stock_options import SECTIONS, arguments_of
 from procgen_kit.seeding import derive_seed
@@ -46,6 +47,7 @@ def stock_config(job: Job, timesteps: int = 0) -> Any:
         observations, actions = env.single_observation_space, env.single_action_space
     if config.is_offline:
         config.environment(observation_space=observations, action_space=actions)
+        config.offline_data(prelearner_class=config.prelearner_class or SafePreLearner)
     else:
         config.environment(
             lambda context: StockEnv(job, context["num_envs"]), disable_env_checking=True

@@ -4,19 +4,22 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, create_model
+from pydantic import Field, PositiveInt, create_model, model_validator
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils import replay_buffers
 from ray.rllib.utils.from_config import NotProvided
+from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 from procgen_kit.compat import keys
-from procgen_kit.errors import InputError, suggest
+from procgen_kit.errors import InputError, describe, located, suggest
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
+from procgen_kit.plugins.named_modules import import_named_module
 from procgen_kit.runtime.workers import silence_ray
 
 SECTIONS = (
@@ -47,12 +50,36 @@ class StockConfig(LearningConfig):
         field.name for field in dataclasses.fields(DefaultModelConfig)
     )
 
+    @model_validator(mode="after")
+    def _check_class_paths(self) -> Self:
+        for key in ("replay_buffer_config", "exploration_config"):
+            _check_types(getattr(self, key, None), f"config.{key}")
+        return self
+
     @property
     def whole_batch_size(self) -> int:
         return self.train_batch_size
 
     def round_length(self, envs: int) -> int:
         return -(-(self.train_batch_size or 0) // envs)
+
+
+def _check_types(section: Any, place: str) -> None:
+    """Refuse a `type` that is not a replay buffer. RLlib imports and calls whatever it names."""
+    for key, value in section.items() if isinstance(section, dict) else ():
+        _check_types(value, f"{place}.{key}")
+        if key != "type":
+            continue
+        path, _, name = str(value).rpartition(".")
+        with located(f"{place}.type"):
+            try:
+                module = import_named_module(path, "ReplayBuffer") if path else replay_buffers
+            except ImportError as error:
+                raise InputError(f"'{value}' fails to load: {describe(error)}") from None
+            found = getattr(module, name, None)
+            if not (isinstance(found, type) and issubclass(found, ReplayBufferInterface)):
+                known = [each for each in vars(replay_buffers) if each.endswith("Buffer")]
+                raise InputError(f"'{value}' is not a replay buffer.{suggest(name, known)}")
 
 
 class StockAlgorithm(Algorithm[Any, Any]):

@@ -1,4 +1,4 @@
-"""In population-based training, handing one run's state to another."""
+"""PBT's exploit step: handing one run's checkpoint to another."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,7 @@ _INHERITED = ".inherited"
 
 
 def bequeath(donor: Path, heir: Path) -> None:
-    """A copy, since the donor trains on and may drop the checkpoint before the heir restarts."""
+    """Copy the donor's newest checkpoint, which it may prune before the heir restarts."""
     for _ in range(3):
         discard_inheritance(heir)
         try:
@@ -22,7 +22,7 @@ def bequeath(donor: Path, heir: Path) -> None:
 
 
 def with_inheritance(own: Snapshot, heir: Path) -> Snapshot:
-    """The donor's weights, optimiser and latest episodes, with the heir's own counts and seed."""
+    """Return the donor's snapshot, with the heir's own episode count and random state."""
     given = Checkpoint.open(heir / _INHERITED).snapshot()
     given.state["random"] = own.state["random"]
     given.state["episodes"]["total"] = own.state["episodes"]["total"]
