@@ -10,6 +10,7 @@ from pathlib import Path
 import gymnasium
 import minari
 import numpy as np
+import pyarrow.ipc
 import pytest
 import torch
 from gymnasium import spaces
@@ -17,6 +18,7 @@ from helpers import DATA, KIT, ROOT, SMALL_PPO, Loop, make_trial, save
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from recorded import random_play, write_d4rl, write_minari
+from untrusted import Touch
 
 from procgen_kit.api import Demonstrations
 from procgen_kit.cli import collect as command
@@ -196,10 +198,77 @@ def test_frames_stay_exact_and_uint8_and_a_stack_is_held_once(tmp_path):
     assert seen.dtype == episode.observations.dtype == np.uint8
     assert (seen == episode.observations[slots + 1]).all()
     assert data._storage.observations.shape[1:] == (64, 64, 3)
-    config = {"env_config": {"env_name": "maze"}, "model": model}
+    trial = checked(tmp_path / "my set", "stacked_procgen_env", model=model)
+    assert trial.config.reference_returns == (5, 10)
+    config = {"env_config": {"env_name": "bigfish"}, "model": model}
     trial = checked(tmp_path / "my set", "stacked_procgen_env", **config)
     assert "recorded in coinrun" in trial.notices[-1]
-    assert trial.config.reference_returns == (5, 10)
+    assert trial.config.reference_returns is None
+
+
+def test_minari_lists_and_loads_a_collection_by_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "root"))
+    config = SMALL_PPO | {"model": {"conv_filters": [[2, 16, 16]]}, "horizon": 4}
+    checkpoint = save(Loop(make_trial("procgen_env_wrapper", **config)), tmp_path / "checkpoint_1")
+    with pytest.raises(InputError, match=r"--out: .*Use .*root/games/my-set-v0"):
+        command.collect(checkpoint, 1, tmp_path / "root/games/my set", [0], 0, "{}")
+    command.collect(checkpoint, 1, tmp_path / "root/games/coinrun-v2", [0], 0, "{}")
+    assert list(minari.list_local_datasets()) == ["games/coinrun-v2"]
+    data = minari.load_dataset("games/coinrun-v2")
+    assert (data.spec.namespace, data.spec.version) == ("games", 2)
+    assert data[0].actions.dtype == data.action_space.dtype == np.int64
+    assert data[0].observations[0] in data.observation_space
+    (batch,) = demonstrations("games/coinrun-v2", "procgen_env_wrapper").trajectories()
+    assert batch.actions.flatten().tolist() == data[0].actions.tolist()
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "hdf5"])
+def test_frames_come_back_exact_or_are_refused(data_format, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8)
+
+    def stored(name, jpeg, says_which=True):
+        both = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15)
+        storage = MinariStorage.new(tmp_path / name, *both, None, data_format, jpeg_encoding=jpeg)
+        steps = {"actions": np.ones(2, int), "rewards": np.ones(2)}
+        steps |= {"terminations": np.array([False, True]), "truncations": np.zeros(2, bool)}
+        storage.update_episodes([EpisodeBuffer(observations=frames, **steps)])
+        if not says_which:  # As older versions of Minari wrote it.
+            metadata = MinariStorage.read_raw_metadata(tmp_path / name)
+            del metadata["jpeg_encoding"]
+            (tmp_path / name / "metadata.json").write_text(json.dumps(metadata))
+        return tmp_path / name
+
+    def read(path, **config):
+        (batch,) = demonstrations(path, "procgen_env_wrapper", **config).trajectories()
+        return batch.observations[:2, 0].numpy()
+
+    assert (read(stored("exact", False)) == frames[:2]).all()
+    assert (read(stored("old exact", False, says_which=False)) == frames[:2]).all()
+    for path in (stored("jpeg", True), stored("old jpeg", True, says_which=False)):
+        with pytest.raises(InputError, match="stored as JPEG"):
+            read(path)
+        assert (read(path, allow_jpeg_input=True) != frames[:2]).any()
+
+
+def test_a_data_set_runs_no_code(tmp_path):
+    from ray.data.extensions import ArrowPythonObjectArray
+
+    folder = shutil.copytree(DATA / "dataset_1", tmp_path / "sent")
+    table = pyarrow.ipc.open_file((file := folder / "data/1/part-0.arrow").read_bytes()).read_all()
+    objects = ArrowPythonObjectArray.from_objects([Touch(tmp_path / "ran")] * len(table))
+    table = table.set_column(table.schema.get_field_index("rewards"), "rewards", objects)
+    with pyarrow.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(InputError, match="episode 1 holds Python objects"):
+        demonstrations(folder, "CartPole-v1")
+    assert not (tmp_path / "ran").exists()
+
+    metadata = MinariStorage.read_raw_metadata(folder / "data")
+    del metadata["action_space"]
+    metadata["env_spec"] = gymnasium.spec("CartPole-v1").to_json()
+    (folder / "data/metadata.json").write_text(json.dumps(metadata))
+    with pytest.raises(InputError, match="declares no spaces"):
+        demonstrations(folder, "CartPole-v1")
 
 
 def test_dict_observations_come_back(tmp_path):

@@ -10,7 +10,12 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import make_writable
-from procgen_kit.datasets.minari_files import FORMAT_VERSION, LONGEST_EPISODE, MinariWriter
+from procgen_kit.datasets.minari_files import (
+    FORMAT_VERSION,
+    LONGEST_EPISODE,
+    MinariWriter,
+    dataset_id,
+)
 from procgen_kit.datasets.recording import Recording
 from procgen_kit.datasets.trajectory import Trajectory
 from procgen_kit.errors import InputError, RunError, collecting_notices, located
@@ -30,7 +35,7 @@ def collect(
     seed: int | None,
     config: str,
 ) -> int:
-    """Returns the exit status."""
+    """Record episodes of the checkpoint's policy in `out`, and return the exit status."""
     with located("--config"):
         changes = as_mapping(parse_yaml(config), "the value")
     if not all(map(math.isfinite, noises)):
@@ -39,6 +44,8 @@ def collect(
         raise InputError("--noise: episodes take the levels in turn, so there are too few for all.")
     if out.is_file() or (out.is_dir() and any(each.name[0] != "." for each in out.iterdir())):
         raise InputError(f"--out: {out} is not an empty folder. Choose another name.")
+    with located("--out"):
+        dataset_id(out)
     seed, returns = fresh_seed() if seed is None else seed, list[float]()
     writer: MinariWriter | None = None
 

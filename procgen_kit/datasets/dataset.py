@@ -1,6 +1,6 @@
 """What `input` names, whatever its format, checked against an env."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from procgen_kit.learning.config import SamplingConfig
 
 
 class Dataset:
-    """Opening reads it through once, so that a fault shows at the start. Nothing of it is kept."""
+    """Stored episodes, read on demand. Opening validates all of them, so that faults show early."""
 
     def __init__(
         self, path: Path, config: SamplingConfig, observed: Space[Any], action_space: Space[Any]
@@ -30,6 +30,12 @@ class Dataset:
             if source.spaces:
                 check_spaces("observations", source.spaces[0], observed)
                 check_spaces("actions", source.spaces[1], action_space)
+            if source.has_jpeg_frames and not getattr(config, "allow_jpeg_input", False):
+                raise InputError(
+                    "its frames are stored as JPEG, so they differ from those that the env shows."
+                    " Record it with `procgen-kit collect` or Minari's `jpeg_encoding=False`, or"
+                    " set `config.allow_jpeg_input: true` to train on the changed frames."
+                )
             for number, episode in enumerate(source.read(range(source.count))):
                 with located(f"episode {number}"):
                     episode.check(observed, action_space, config.clip_actions)
@@ -49,14 +55,17 @@ class Dataset:
             yield from self._source.read(numbers)
 
 
-def reference_returns(path: Path) -> tuple[float, float] | None:
+def reference_returns(path: Path, env_config: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Return the data set's low and high reference returns, if it has any for this game."""
     with _reading(path):
         folder = _minari_folder(path)
-        return minari_files.reference_returns(folder) if folder else d4rl.reference_returns(path)
+        if folder:
+            return minari_files.reference_returns(folder, env_config)
+        return d4rl.reference_returns(path)
 
 
 def _minari_folder(path: Path) -> Path | None:
-    """None for any other file than one of a Minari data set."""
+    """Return the folder with Minari's metadata, or None if `path` is some other file."""
     if path.is_file():
         is_part = path.name in (minari_files.METADATA, "main_data.hdf5")
         return path.parent if is_part else None

@@ -7,16 +7,17 @@ from procgen_kit.experiment.trial import Trial
 
 
 def with_reference_returns(trial: Trial) -> Trial:
-    """With the data set's own in its config, so that rollout has no need of the data."""
+    """Copy the data set's reference returns into the config, so that rollout needs no data."""
     if not isinstance(trial.config, InputOptions) or trial.config.reference_returns:
         return trial
     from procgen_kit.datasets.dataset import reference_returns  # Its libraries are slow to load.
 
-    return trial.with_config(reference_returns=reference_returns(Path(trial.config.input)))
+    found = reference_returns(Path(trial.config.input), trial.config.env_config)
+    return trial.with_config(reference_returns=found)
 
 
 def normalized_score(trial: Trial, mean_return: float | None) -> dict[str, float | None]:
-    """The key for a result, or nothing if no reference returns are known."""
+    """Return `normalized_score` for a result, or nothing if no reference returns are known."""
     if not isinstance(trial.config, InputOptions) or not trial.config.reference_returns:
         return {}
     low, high = trial.config.reference_returns

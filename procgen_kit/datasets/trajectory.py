@@ -19,7 +19,7 @@ _SLACK = 1e-3
 
 @dataclass(frozen=True)
 class Trajectory:
-    """In the env's own terms, `[time, ...]`."""
+    """One episode as arrays `[time, ...]`, in the env's own spaces."""
 
     observations: Tree
     """One more than there are steps."""
@@ -46,20 +46,22 @@ class Source(ABC):
     """Stored episodes, in one of the formats."""
 
     count: int
-    """Of episodes."""
+    """The number of episodes."""
     steps: int | None = None
     """How many steps it claims to hold."""
     spaces: tuple[Space[Any], Space[Any]] | None = None
-    """Of observations and actions, if it declares them."""
+    """The observation and action spaces, if it declares them."""
     game: str | None = None
     """Procgen's `env_name`, if the kit recorded it."""
+    has_jpeg_frames = False
+    """Whether its images were stored with lossy compression."""
 
     @abstractmethod
     def read(self, numbers: Sequence[int]) -> Iterator[Trajectory]: ...
 
 
 def check_spaces(name: str, declared: Space[Any], wanted: Space[Any]) -> None:
-    """The bounds of observations vary with the library that makes an env, and do not matter."""
+    """Refuse a space that differs from the env's, ignoring the bounds of observations."""
 
     def outline(space: Any) -> Any:
         if not isinstance(space, spaces.Box):
