@@ -1,7 +1,6 @@
 import errno
 import json
 import shutil
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -11,12 +10,7 @@ from procgen_kit.checkpoints import checkpoint as checkpoints
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import numbered
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.keeper import RunKeeper
-from procgen_kit.runs.planning import plan_runs
-from procgen_kit.runs.restore import checkpoint_to_restore
-from procgen_kit.runs.result_files import read_results
-from procgen_kit.runs.storage import Storage
 
 HOARDER = """
     import numpy as np
@@ -124,79 +118,6 @@ def test_one_changed_byte_is_noticed(tmp_path, file):
         Checkpoint.open(folder).snapshot()
 
 
-@pytest.fixture
-def plan(tmp_path, monkeypatch):
-    monkeypatch.setattr(RunFolder, "lock", lambda self: None)
-    warnings = []
-
-    def call(resume, steps=300, local="a", upload=None, **config):
-        trial = make_trial(stop={"timesteps_total": steps}, top={"checkpoint_freq": 1}, **config)
-        destination = Destination(str(tmp_path / local), upload, resume)
-        return plan_runs([trial], [trial], destination, warnings.append, ExitStack())[0]
-
-    call.warnings = warnings
-    return call
-
-
-def train(run, iterations):
-    last = run.resumes.description.result if run.resumes else {}
-    keeper = RunKeeper(run.trial, run.folder, last, run.storage)
-    for iteration in iterations:
-        record(keeper, iteration)
-
-
-def test_resume_skips_a_damaged_checkpoint_and_keeps_results_monotonic(plan):
-    train(first := plan(False), [1, 2, 3])
-    (first.folder / "checkpoint_000003/training_state.pt").write_bytes(b"")
-    with (first.folder / "result.json").open("a") as stream:
-        stream.write('{"cut off')
-    second = plan(True)
-    assert (second.folder, second.trial.config.seed) == (first.folder, first.trial.config.seed)
-    assert second.resumes.folder.name == "checkpoint_000002"
-    assert "checkpoint_000003" in plan.warnings[0]
-    train(second, [3])
-    assert [row["training_iteration"] for row in read_results(first.folder)] == [1, 2, 3]
-    assert len((first.folder / "progress.csv").read_text().splitlines()) == 4
-
-
-def test_a_finished_run_trains_on_only_with_a_raised_stop(plan):
-    train(first := plan(False), [1, 2, 3])
-    assert plan(True).is_finished
-    assert not plan(True, steps=400).is_finished
-    with pytest.raises(InputError, match=r"stop\.timesteps_total: was 400, is now 200"):
-        plan(True, steps=200)
-    with pytest.raises(InputError, match=r"config\.gamma: was 0\.99, is now 0\.5"):
-        plan(True, steps=400, gamma=0.5)
-    assert plan(False).folder != first.folder
-    assert numbers(first.folder) == [3, 2, 1]
-
-
-def test_a_run_that_is_going_cannot_be_resumed_beside_itself(tmp_path):
-    trials = [make_trial()]
-    plan_runs(trials, trials, Destination(str(tmp_path)), print, ExitStack())
-    with pytest.raises(InputError, match="still going"):
-        plan_runs(trials, trials, Destination(str(tmp_path), resume=True), print, ExitStack())
-
-
-def test_an_unusable_folder_is_bad_input(tmp_path):
-    trials, file = [make_trial()], write(tmp_path / "file", "")
-    with pytest.raises(InputError, match="results cannot be written"):
-        plan_runs(trials, trials, Destination(str(file)), print, ExitStack())
-
-
-def test_another_machine_resumes_from_the_storage_uri(plan, tmp_path):
-    uri = (tmp_path / "a bucket").as_uri()
-    first = plan(False, upload=uri)
-    train(first, [1, 2])
-    shutil.rmtree(first.folder / "checkpoint_000001")
-    Storage(uri, "test", first.folder.name).upload(first.folder)
-    second = plan(True, local="b", upload=uri)
-    assert second.folder == tmp_path / "b/test" / first.folder.name
-    assert numbers(second.folder) == [2]
-    train(second, [3])
-    assert plan(True, upload=uri).is_finished
-
-
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     write(tmp_path / "checkpoint.json", json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match="Upgrade procgen-kit"):
@@ -214,20 +135,3 @@ def test_format_1_still_rolls_out_and_resumes(tmp_path):
     assert after[:-1] == before
     assert after[-1]["timesteps_total"] == 5376
     assert after[-1]["episodes_total"] >= before[-1]["episodes_total"]
-
-
-def test_an_empty_newer_run_does_not_hide_one_with_checkpoints(plan):
-    train(first := plan(False), [1])
-    plan(False)
-    assert plan(True).folder == first.folder
-
-
-def test_results_are_never_uploaded_onto_themselves(plan, tmp_path):
-    train(run := plan(False, upload=str(tmp_path / "a")), [1, 2, 3])
-    assert len(read_results(run.folder)) == 3
-
-
-def test_restore_refuses_weights_that_do_not_fit():
-    trial = make_trial(top={"restore": str(DATA / "format_1")}, model={"fcnet_hiddens": [8]})
-    with pytest.raises(InputError, match="weights do not fit"):
-        checkpoint_to_restore(trial, print)

@@ -11,6 +11,8 @@ def check_file(file: Path, flag: str) -> None:
         raise InputError(f"{flag}: {file} is a folder. Name a file.")
     if not file.exists():
         make_writable(file.parent, flag)
+    elif not os.access(file, os.W_OK):
+        raise InputError(f"{flag}: cannot write to {file}.")
 
 
 def make_writable(folder: Path, flag: str) -> None:

@@ -1,14 +1,21 @@
-"""Experiments that an earlier release stored, and that lack the options added since."""
+"""Stored experiments, which keep their settings when options are added or defaults change."""
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from procgen_kit.errors import located
+from procgen_kit.experiment.loading import KeyTree, given_keys
 from procgen_kit.experiment.trial import Experiment, Trial, find_algorithm, resolve_trial
+from procgen_kit.experiment.variants import with_value
 from procgen_kit.options import Options, added_options, nested_options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.env_lookup import find_env
+
+Settings = dict[tuple[str, ...], Any]
+"""Values of an experiment, by their paths of keys."""
 
 
 def stored_trial(name: str, experiment: Mapping[str, Any]) -> Trial:
@@ -27,6 +34,53 @@ def as_first_released(trial: Trial) -> dict[str, Any]:
             if key in section and section[key] == before:
                 del section[key]
     return experiment
+
+
+def stored_defaults(trial: Trial, stored: Trial, given_then: KeyTree) -> Settings:
+    """Return the stored value of each key that was left at a default which has since changed."""
+    return dict(_stored_defaults(stored.to_dict(), trial.to_dict(), given_then, given_keys(trial)))
+
+
+def with_settings(trial: Trial, settings: Settings) -> Trial:
+    """Return the trial with these values, validated."""
+    if not settings:
+        return trial
+    experiment = trial.to_dict()
+    for path, value in settings.items():
+        experiment = with_value(experiment, path, value)
+    resolved = resolve_trial(trial.name, experiment)
+    return replace(trial, experiment=resolved.experiment, config=resolved.config)
+
+
+def adopted(fitted: Trial, requested: Trial, settings: Settings) -> Trial:
+    """Apply `settings` to `fitted`, except to keys that were changed to fit the machine."""
+    now, asked = fitted.to_dict(), requested.to_dict()
+    return with_settings(
+        fitted, {p: v for p, v in settings.items() if setting(now, p) == setting(asked, p)}
+    )
+
+
+def setting(experiment: Any, path: tuple[str, ...]) -> Any:
+    """Return the value at `path`, or None if there is none."""
+    for key in path:
+        experiment = experiment.get(key) if isinstance(experiment, dict) else None
+    return experiment
+
+
+def listed(settings: Settings) -> str:
+    return ", ".join(f"{'.'.join(path)}={json.dumps(value)}" for path, value in settings.items())
+
+
+def _stored_defaults(
+    old: dict[str, Any], new: dict[str, Any], given_then: KeyTree, given_now: KeyTree
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in old.items():
+        if isinstance(value, dict) and isinstance(new.get(key), dict):
+            below = given_then.get(key, {}), given_now.get(key, {})
+            for path, kept in _stored_defaults(value, new[key], *below):
+                yield (key, *path), kept
+        elif new.get(key, value) != value and key not in given_then and key not in given_now:
+            yield (key,), value
 
 
 def _sections(experiment: dict[str, Any]) -> Iterator[tuple[type[Options], dict[str, Any]]]:

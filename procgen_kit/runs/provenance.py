@@ -1,5 +1,6 @@
 """What made a run: the command, the commit and the packages."""
 
+import functools
 import importlib.metadata
 import platform
 import shlex
@@ -9,21 +10,28 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from procgen_kit.credentials import redact
 from procgen_kit.plugins import workspace
 
 
 def this_launch() -> dict[str, Any]:
+    """Describe this launch for run.json, with the credentials in its command masked."""
     commit = _git("rev-parse", "HEAD")
-    packages = {package.name: package.version for package in importlib.metadata.distributions()}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": shlex.join(sys.argv),
+        "command": shlex.join(map(redact, sys.argv)),
         "workspace": str(workspace.root()),
         "commit": commit,
         "uncommitted_changes": bool(_git("status", "--porcelain")) if commit else None,
         "python": platform.python_version(),
-        "packages": dict(sorted(packages.items(), key=lambda item: str(item[0]).lower())),
+        "packages": dict(_packages()),
     }
+
+
+@functools.cache
+def _packages() -> list[tuple[str, str]]:
+    packages = {package.name: package.version for package in importlib.metadata.distributions()}
+    return sorted(packages.items(), key=lambda item: str(item[0]).lower())
 
 
 def _git(*arguments: str) -> str | None:

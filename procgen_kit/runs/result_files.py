@@ -5,21 +5,29 @@ would lose its latest lines. Its CSV also drops any column that the first result
 """
 
 import csv
+import hashlib
 import io
 import json
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from procgen_kit.checkpoints.files import replace_text
+from procgen_kit.errors import RunError
 from procgen_kit.experiment.variants import flattened
 
 RESULTS, TABLE = "result.json", "progress.csv"
+SUPERSEDED = "superseded"
+"""The subfolder for results and checkpoints that a resumed run did not continue from."""
+
+Row = dict[str, Any]
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON can hold it: arrays become lists, and NaN and infinity become None."""
+    """Convert to strict JSON: arrays become lists, and NaN and infinity become None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -31,13 +39,20 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, int | str | None) else str(value)
 
 
-def read_results(folder: Path) -> list[dict[str, Any]]:
+def read_results(folder: Path) -> list[Row]:
+    """Return every line of a run's result.json that can be read."""
     file = folder / RESULTS
-    return parse_results(file.read_bytes().splitlines()) if file.exists() else []
+    return readable_results(file.read_bytes()) if file.exists() else []
 
 
-def parse_results(lines: Iterable[bytes]) -> list[dict[str, Any]]:
-    """Up to any line that a crash cut short."""
+def readable_results(data: bytes) -> list[Row]:
+    """Parse the contents of a result.json, skipping damaged lines."""
+    rows = (row for line in data.splitlines() for row in parse_results([line]))
+    return [row for row in rows if isinstance(row, dict)]
+
+
+def parse_results(lines: Iterable[bytes]) -> list[Row]:
+    """Parse lines of result.json, up to the first that a crash cut short."""
     results = []
     for line in lines:
         try:
@@ -47,20 +62,86 @@ def parse_results(lines: Iterable[bytes]) -> list[dict[str, Any]]:
     return results
 
 
+def merge_results(first: list[Row], second: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Fill the gaps in `first` from `second`, up to the iteration at which the two disagree.
+
+    Return the merged results, and those of `second` that have no place among them.
+    """
+    rows = {_iteration(row): row for row in first}
+    conflicts = (_iteration(row) for row in second if rows.get(_iteration(row), row) != row)
+    fork = min(conflicts, default=math.inf)
+    rows = {_iteration(row): row for row in second if _iteration(row) < fork} | rows
+    displaced = [row for row in second if rows.get(_iteration(row)) != row]
+    return [rows[iteration] for iteration in sorted(rows)], displaced
+
+
+def results_text(results: Iterable[Row]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in results)
+
+
+def table_text(results: Iterable[Row]) -> str:
+    """Return the contents of progress.csv."""
+    rows = [flattened(result, "/") for result in results]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, {key: None for row in rows for key in row})
+    if rows:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def superseded_name(results: list[Row]) -> str:
+    """Name the file that keeps these results. Equal results get one name on every machine."""
+    digest = hashlib.sha256(results_text(results).encode()).hexdigest()[:12]
+    return f"{SUPERSEDED}/results_{digest}.jsonl"
+
+
+def replace_results(folder: Path, results: list[Row], displaced: list[Row]) -> None:
+    """Rewrite result.json and progress.csv, having first saved the `displaced` results."""
+    if displaced:
+        (folder / SUPERSEDED).mkdir(exist_ok=True)
+        replace_text(folder / superseded_name(displaced), results_text(displaced))
+    replace_text(folder / RESULTS, results_text(results))
+    replace_text(folder / TABLE, table_text(results))
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failed write, such as on a full disk, into a RunError."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write to {folder}: {error.strerror or error}. Earlier checkpoints are intact."
+            " Make room or repair the folder, then train again with --resume."
+        ) from None
+
+
+def _iteration(row: Row) -> int:
+    return int(row.get("training_iteration", 0))
+
+
 class ResultFiles:
     def __init__(self, folder: Path, iteration: int, timesteps: int) -> None:
-        """Carries on after `iteration`. Later lines belong to work that was lost, and go."""
-        from tensorboardX import SummaryWriter
+        """Continue after `iteration`. Later results, which no checkpoint holds, are superseded."""
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
 
-        self._folder = folder
-        kept = [row for row in read_results(folder) if row["training_iteration"] <= iteration]
-        replace_text(folder / RESULTS, "".join(json.dumps(row) + "\n" for row in kept))
-        self._columns: dict[str, None] = {}
-        self._rewrite_table(kept)
-        purge_step = timesteps + 1 if any(folder.glob("events.out.*")) else None
-        self._events = SummaryWriter(str(folder), purge_step=purge_step, flush_secs=5)
+        self._folder, rows = folder, read_results(folder)
+        kept = [row for row in rows if _iteration(row) <= iteration]
+        self._columns = {key: None for row in kept for key in flattened(row, "/")}
+        with writing_to(folder):
+            replace_results(folder, kept, [row for row in rows if _iteration(row) > iteration])
+            launches = len(list(folder.glob("events.out.*")))
+            # SummaryWriter writes from a thread, which a full disk ends with a traceback.
+            self._events = EventsWriter(str(folder / "events"), f".{launches}")
+            if launches:  # Either event makes TensorBoard drop what it has from that step on.
+                self._write_event(timesteps + 1, file_version="brain.Event:2")
+                self._write_event(timesteps + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, result: dict[str, Any]) -> None:
+    def write(self, result: Row) -> None:
+        from tensorboardX.summary import scalar
+
         with (self._folder / RESULTS).open("a") as stream:
             stream.write(json.dumps(result) + "\n")
         row = flattened(result, "/")
@@ -68,20 +149,19 @@ class ResultFiles:
             with (self._folder / TABLE).open("a", newline="", encoding="utf-8") as stream:
                 csv.DictWriter(stream, self._columns).writerow(row)
         else:
-            self._rewrite_table(read_results(self._folder))
+            self._columns |= dict.fromkeys(row)
+            replace_text(self._folder / TABLE, table_text(read_results(self._folder)))
         for key, value in row.items():
             if type(value) in (int, float):
-                self._events.add_scalar(key, value, result["timesteps_total"])
+                self._write_event(result["timesteps_total"], summary=scalar(key, value))
+        self._events.flush()
 
     def close(self) -> None:
-        self._events.close()
+        """Close the event file. This may be called twice, and after a write that failed."""
+        with suppress(OSError, ValueError):
+            self._events.close()
 
-    def _rewrite_table(self, results: Iterable[dict[str, Any]]) -> None:
-        rows = [flattened(result, "/") for result in results]
-        self._columns = {key: None for row in rows for key in row}
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        if rows:
-            writer.writeheader()
-        writer.writerows(rows)
-        replace_text(self._folder / TABLE, text.getvalue())
+    def _write_event(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))

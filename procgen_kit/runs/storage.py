@@ -3,101 +3,60 @@
 A run always works in a local folder, because object stores can neither rename nor append.
 """
 
-import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from pyarrow import ArrowException, fs
-
-from procgen_kit.checkpoints.checkpoint import DESCRIPTION, FOLDER_NAME
+from procgen_kit.checkpoints.checkpoint import FOLDER_NAME
+from procgen_kit.checkpoints.files import try_lock
 from procgen_kit.errors import InputError
+from procgen_kit.runs.folder import RECORD
+from procgen_kit.runs.remote import STORAGE_ERRORS, RemoteFolder, is_uri
+from procgen_kit.runs.result_files import SUPERSEDED
+from procgen_kit.runs.transfer import Download, Upload
 
-STORAGE_ERRORS = (OSError, ArrowException)
+__all__ = ["STORAGE_ERRORS", "Storage", "is_uri"]
 
 
-def is_uri(location: str) -> bool:
-    return "://" in location
-
-
-class Storage:
-    """A folder at any URI that Ray takes, which is any that PyArrow does."""
-
-    def __init__(self, uri: str, *below: str) -> None:
-        self.uri = "/".join([uri.rstrip("/"), *below])
-        try:
-            self._files, root = fs.FileSystem.from_uri(uri if is_uri(uri) else Path(uri).absolute())
-        except STORAGE_ERRORS as error:
-            raise InputError(f"{uri} is not a storage URI that can be used: {error}") from None
-        self._root = "/".join([root.rstrip("/"), *below])
+class Storage(RemoteFolder):
+    """One run, or a folder above some, at a storage URI."""
 
     def check_writable(self) -> None:
-        try:
-            self._files.create_dir(self._root)
-        except STORAGE_ERRORS as error:
-            raise InputError(f"results cannot be written to {self.uri}: {error}") from None
+        with self.refusing("cannot be written to"):
+            self.create()
 
     def upload(self, folder: Path) -> None:
-        """New checkpoints go up before old ones are deleted, each with its description last."""
-        there = self._sizes()
-        files = [path for path in folder.rglob("*") if path.is_file()]
-        for file in sorted(files, key=lambda path: (path.name == DESCRIPTION, path)):
-            name = file.relative_to(folder)
-            is_checkpoint = len(name.parts) > 1
-            if name.parts[0].startswith(".") or (
-                is_checkpoint and self._has(folder, name.parent, there)
-            ):
-                continue
-            self._files.create_dir(f"{self._root}/{name.parent}".removesuffix("/."))
-            with file.open("rb") as source, self._open_to_write(name) as target:
-                shutil.copyfileobj(source, target)
-        for top in {Path(name).parts[0] for name in there}:
-            if FOLDER_NAME.fullmatch(top) and not (folder / top).exists():
-                self._files.delete_dir(f"{self._root}/{top}")
+        """Send a run's folder. A RunError says that another machine has taken the run over."""
+        Upload(self, folder, self.sizes()).run()
 
     def download(self, folder: Path) -> None:
-        """Fetch each subfolder that `folder` lacks, or that has come further elsewhere."""
+        """Fetch the newest valid checkpoint, the best one and the results of each run."""
+        with self.refusing("cannot be fetched"):
+            sizes = self.sizes()
+            runs = {run for name in sizes if (run := _run_of(name)) is not None}
+            for prefix in sorted(runs):
+                (folder / prefix).mkdir(parents=True, exist_ok=True)
+                with ExitStack() as stack:
+                    if try_lock(folder / prefix, stack):  # Otherwise it is training here.
+                        Download(self, folder / prefix, sizes, prefix).run()
+            for name in sizes:  # Such as a checkpoint that was copied out of its run.
+                if not name.startswith(tuple(runs)) and not (folder / name).exists():
+                    self.fetch(name, folder / name)
+
+    @contextmanager
+    def refusing(self, problem: str) -> Iterator[None]:
+        """Turn a storage error into an InputError."""
         try:
-            there = self._sizes()
-            for top in sorted({Path(name).parts[0] for name in there}):
-                names = [name for name in there if Path(name).parts[0] == top]
-                if (folder / top).exists() and _newest(names) <= _newest(
-                    map(str, (folder / top).iterdir())
-                ):
-                    continue
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:
-                    for name in names:
-                        self._fetch(name, Path(draft, name))
-                    for name in sorted(names, key=lambda name: name.endswith(".json")):
-                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                        Path(draft, name).replace(folder / name)
+            yield
         except STORAGE_ERRORS as error:
-            raise InputError(f"{self.uri} cannot be fetched: {error}") from None
-
-    def _has(self, folder: Path, checkpoint: Path, there: dict[str, int]) -> bool:
-        name = f"{checkpoint}/{DESCRIPTION}"
-        if name not in there or not (folder / name).exists():
-            return False
-        with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
-            return bool(stream.read() == (folder / name).read_bytes())
-
-    def _sizes(self) -> dict[str, int]:
-        found = self._files.get_file_info(fs.FileSelector(self._root, True, recursive=True))
-        return {
-            each.path.removeprefix(f"{self._root}/"): each.size for each in found if each.is_file
-        }
-
-    def _open_to_write(self, name: Path) -> Any:
-        return self._files.open_output_stream(f"{self._root}/{name}", compression=None)
-
-    def _fetch(self, name: str, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        source = self._files.open_input_stream(f"{self._root}/{name}", compression=None)
-        with source, file.open("wb") as target:
-            shutil.copyfileobj(source, target)
+            raise InputError(f"{self.uri} {problem}: {error}") from None
 
 
-def _newest(paths: Any) -> int:
-    matches = (FOLDER_NAME.fullmatch(part) for path in paths for part in Path(path).parts[-2:])
-    return max((int(match[1]) for match in matches if match), default=-1)
+def _run_of(name: str) -> str | None:
+    """Return the prefix of the run that a run.json, or a checkpoint's file, belongs to."""
+    *parents, file = name.split("/")
+    if parents and FOLDER_NAME.fullmatch(parents[-1]) and parents[-3:-2] != [SUPERSEDED]:
+        parents.pop()
+    elif file != RECORD:
+        return None
+    return "".join(f"{parent}/" for parent in parents)
