@@ -194,6 +194,25 @@ def test_a_run_keeps_its_settings_when_defaults_change(tmp_path):
         plan(out, trial=trial(gamma=0.5, pad=12))
 
 
+def test_a_run_does_not_gain_the_keys_that_a_changed_default_brings(tmp_path):
+    with_memory = """memory: Annotated[bool, Added(before=False)] = True
+        def model_post_init(self, _):
+            self.model = {"use_lstm": self.memory} | self.model"""
+    runs = []
+    for name, fields in (("old", "pass"), ("new", with_memory)):
+        write(tmp_path / name / "algorithms/tuned.py", TUNED.format(fields))
+        use_workspace(tmp_path / name)
+        runs.append(plan(tmp_path / "out", run="Tuned").run)
+    assert make_trial(run="Tuned").config.model["use_lstm"]
+    assert runs[1].folder == runs[0].folder
+    assert runs[1].trial.config.model == runs[0].trial.config.model
+
+
+def test_each_launch_records_the_digests_of_its_source(tmp_path):
+    (launch,) = RunFolder.open(plan(tmp_path).folder).record["launches"]
+    assert {"algorithm", "model"} <= launch["source_digests"].keys()
+
+
 def test_a_key_that_was_taken_out_of_the_file_is_a_change(tmp_path):
     train(tmp_path, iterations=1, model={"fcnet_activation": "relu"})
     with pytest.raises(InputError, match="fcnet_activation: was 'relu', is now None"):

@@ -16,6 +16,8 @@ from procgen_kit.plugins.env_lookup import find_env
 
 Settings = dict[tuple[str, ...], Any]
 """Values of an experiment, by their paths of keys."""
+_ABSENT = object()
+"""Stands for a key that the stored experiment lacks, such as one that another key brings."""
 
 
 def stored_trial(name: str, experiment: Mapping[str, Any]) -> Trial:
@@ -48,6 +50,8 @@ def with_settings(trial: Trial, settings: Settings) -> Trial:
     experiment = trial.to_dict()
     for path, value in settings.items():
         experiment = with_value(experiment, path, value)
+        if value is _ABSENT:
+            del setting(experiment, path[:-1])[path[-1]]
     resolved = resolve_trial(trial.name, experiment)
     return replace(trial, experiment=resolved.experiment, config=resolved.config)
 
@@ -68,18 +72,21 @@ def setting(experiment: Any, path: tuple[str, ...]) -> Any:
 
 
 def listed(settings: Settings) -> str:
-    return ", ".join(f"{'.'.join(path)}={json.dumps(value)}" for path, value in settings.items())
+    """Spell the settings as `--set` takes them."""
+    present = {".".join(path): value for path, value in settings.items() if value is not _ABSENT}
+    return ", ".join(f"{key}={json.dumps(value)}" for key, value in present.items())
 
 
 def _stored_defaults(
     old: dict[str, Any], new: dict[str, Any], given_then: KeyTree, given_now: KeyTree
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in old.items():
-        if isinstance(value, dict) and isinstance(new.get(key), dict):
+    for key in new:
+        value = old.get(key, _ABSENT)
+        if isinstance(value, dict) and isinstance(new[key], dict):
             below = given_then.get(key, {}), given_now.get(key, {})
             for path, kept in _stored_defaults(value, new[key], *below):
                 yield (key, *path), kept
-        elif new.get(key, value) != value and key not in given_then and key not in given_now:
+        elif new[key] != value and key not in given_then and key not in given_now:
             yield (key,), value
 
 

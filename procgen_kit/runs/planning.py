@@ -27,6 +27,7 @@ from procgen_kit.runs.repair import (
 from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runs.result_files import Row, read_results, writing_to
 from procgen_kit.runs.resuming import earlier_runs
+from procgen_kit.runs.source_digests import source_digests
 from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
 from procgen_kit.runs.transfer import Download
 from procgen_kit.seeding import fresh_seed
@@ -181,7 +182,7 @@ def _begin(plan: _Plan, folder: RunFolder, launch: Row) -> Run:
             evolved = checkpoint.description.experiment["config"]
             trial = trial.with_values({key: evolved[key] for key in trial.mutable_values})
     trial = trial.with_config(seed=folder.record["seed"])
-    folder.describe(plan.requested, trial, launch)
+    folder.describe(plan.requested, trial, launch | {"source_digests": source_digests(trial)})
     return Run(trial, folder.path, plan.uri, checkpoint)
 
 

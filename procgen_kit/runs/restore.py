@@ -36,9 +36,9 @@ _FIXED_KEYS = (
     *("model", "hiddens", "dueling", "noisy", "twin_q", "residual", "memory_size", "num_layers"),
     *("num_heads", "context_length", "gate_bias", "mixing_embed_dim", "embedding_size"),
     *("latent_size", "ensemble_size", "dynamics_hiddens", "policies", "num_policies"),
-    *("q_model_config", "policy_model_config", "model_size"),
+    *("q_model_config", "policy_model_config", "model_size", "use_recurrent_policy"),
     # Their inputs.
-    *("observation_filter", "preprocessor", "agent_ids", "reward_uses_actions"),
+    *("observation_filter", "preprocessor", "agent_ids", "reward_uses_actions", "policy_spacing"),
     *("env_config.num_frames", "env_config.frame_difference"),
     # Their outputs: what an action does, and the unit of a value.
     *("normalize_actions", "env_config.reduced_actions", "num_atoms", "v_min", "v_max"),
@@ -80,7 +80,7 @@ def plan_restore(trial: Trial, warn: Warn) -> Restore | None:
         settings = {
             path: value
             for path, value in stored_defaults(trial, stored, given_then).items()
-            if path[0] == "config" and _is_fixed(".".join(path[1:]), fixed)
+            if path[0] == "config" and _is_fixed(".".join(path[1:]), fixed, free=())
         }
         try:
             trial = with_settings(trial, settings)
@@ -123,8 +123,8 @@ def _fixed_keys(stored: Trial, trial: Trial, source: Checkpoint) -> list[str]:
     return keys
 
 
-def _is_fixed(key: str, fixed: list[str]) -> bool:
-    return key not in _FREE_MODEL_KEYS and any(f"{key}.".startswith(f"{each}.") for each in fixed)
+def _is_fixed(key: str, fixed: list[str], free: tuple[str, ...] = _FREE_MODEL_KEYS) -> bool:
+    return key not in free and any(f"{key}.".startswith(f"{each}.") for each in fixed)
 
 
 def _changes(stored: Trial, trial: Trial, fixed: list[str]) -> list[str]:
