@@ -1,1 +1,43 @@
-"""The engine of procgen-kit. Plug-ins import `procgen_kit.api`; every other module is private."""
+"""A starter kit and trainer for reinforcement learning on Procgen.
+
+The names here train and load agents. Plug-ins import `procgen_kit.api`. The rest is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from procgen_kit.evaluation.agent import Agent, Inspection, load_agent
+    from procgen_kit.evaluation.scores import Evaluation, evaluate
+    from procgen_kit.plugins.registry import use_workspace
+    from procgen_kit.training.trainer import Trainer
+
+__all__ = [
+    "Agent",
+    "Evaluation",
+    "Inspection",
+    "Trainer",
+    "evaluate",
+    "load_agent",
+    "use_workspace",
+]
+_MODULES = {
+    "Agent": "evaluation.agent",
+    "Inspection": "evaluation.agent",
+    "load_agent": "evaluation.agent",
+    "Evaluation": "evaluation.scores",
+    "evaluate": "evaluation.scores",
+    "use_workspace": "plugins.registry",
+    "Trainer": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name on first use, so that the command's --help does not wait for torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'procgen_kit' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"procgen_kit.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -33,6 +33,19 @@ def configure(count: int) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
+def thread_counts() -> tuple[int | None, int]:
+    """Return this process's share of the cores, and the threads that torch uses now."""
+    return _threads, torch.get_num_threads()
+
+
+def set_thread_counts(counts: tuple[int | None, int]) -> None:
+    """Go back to what `thread_counts` returned."""
+    global _threads
+    _threads = counts[0]
+    if counts[1] != torch.get_num_threads():
+        torch.set_num_threads(counts[1])
+
+
 def suit_threads_to(networks: nn.Module) -> None:
     """One step of a small dense network is over before a second thread has woken up to share it.
 

@@ -1,6 +1,7 @@
 """What the command line shows as a message, without a traceback: errors and notices."""
 
 import difflib
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ def notify(text: str) -> None:
     """Tell the user, once and before training, about an option that has no effect."""
     if (notices := _notices.get()) is not None and text not in notices:
         notices.append(text)
+
+
+def print_notice(text: str) -> None:
+    """Show a notice where there is no command line to show it."""
+    print(f"Note: {text}", file=sys.stderr)
 
 
 @contextmanager

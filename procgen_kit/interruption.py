@@ -20,6 +20,12 @@ def request() -> None:
     _requested = True
 
 
+def withdraw() -> None:
+    """Forget a request that has been served, so that training can go on."""
+    global _requested
+    _requested = False
+
+
 def requested() -> bool:
     return _requested
 

@@ -1,8 +1,10 @@
 """One seed for a run, and independent streams derived from it."""
 
+import contextlib
 import random
 import secrets
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -42,3 +44,13 @@ def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextlib.contextmanager
+def preserving_random_state() -> Iterator[None]:
+    """Put the global generators back as they were when the block ends."""
+    state = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(state)

@@ -1,10 +1,12 @@
 import os
 import re
+import subprocess
 
 import pytest
 from helpers import ROOT
 
 from procgen_kit import cpu, interruption
+from procgen_kit.cli.app import run_command
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runtime.settings import apply_ray_settings
 
@@ -39,3 +41,20 @@ def pytest_collection_modifyitems(items):
         for path in {i.path for i in items}
     }
     items.sort(key=lambda item: not starts_ray[item.path])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, which saves the seconds that a new one takes to start."""
+
+    def call(*arguments, status=0):
+        threads = cpu.thread_counts()
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            run_command(list(map(str, arguments)))
+        cpu.set_thread_counts(threads)
+        out, err = capsys.readouterr()
+        assert (ended.value.code or 0) == status, out + err
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+    return call

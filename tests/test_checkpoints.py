@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from procgen_kit.checkpoints import checkpoint as checkpoints
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import numbered
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.runs.keeper import RunKeeper
+from procgen_kit.training.writer import RunWriter
 
 HOARDER = """
     import numpy as np
@@ -60,35 +61,35 @@ def snapshot():
     return Snapshot({"weight": torch.ones(2)}, {"count": 1})
 
 
-def record(keeper, iteration, score=0.0, seconds=0.0):
+def record(writer, iteration, seconds=0):
     result = {
         "training_iteration": iteration,
         "timesteps_total": 100 * iteration,
-        "episode_reward_mean": score,
-        "time_total_s": keeper.seconds,
+        "episodes_this_iter": 0,
+        "time_total_s": seconds * iteration,
         "time_this_iter_s": seconds,
         "done": False,
+        "stop_reason": None,
     }
-    return keeper.record(result, snapshot)
+    writer.write(result, SimpleNamespace(snapshot=lambda with_buffers: snapshot()))
 
 
 def numbers(folder):
     return [int(path.name.split("_")[1]) for path in numbered(folder)]
 
 
-def test_keeps_the_newest_and_the_best(tmp_path):
-    top = {"checkpoint_freq": 1, "keep_checkpoints_num": 2, "keep_best_checkpoint": True}
-    keeper = RunKeeper(make_trial(top=top), tmp_path, {}, None)
-    for iteration, score in enumerate([None, 9, 3, 4, 5], 1):
-        record(keeper, iteration, score)
-    assert numbers(tmp_path) == [5, 4, 2]
+def test_keeps_the_newest(tmp_path):
+    top = {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
+    writer = RunWriter(make_trial(top=top), tmp_path, {}, None)
+    for iteration in range(1, 6):
+        record(writer, iteration)
+    assert numbers(tmp_path) == [5, 4]
 
 
 def test_checkpoints_before_five_minutes_would_pass(tmp_path):
-    keeper = RunKeeper(make_trial(), tmp_path, {}, None)
+    writer = RunWriter(make_trial(), tmp_path, {}, None)
     for iteration in range(1, 7):
-        keeper._origin -= 90
-        record(keeper, iteration, seconds=90)
+        record(writer, iteration, seconds=90)
     assert numbers(tmp_path) == [6, 3]
 
 
@@ -98,11 +99,11 @@ def test_a_full_disk_harms_no_earlier_checkpoint(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     trial = make_trial(top={"checkpoint_freq": 1, "keep_checkpoints_num": 1})
-    keeper = RunKeeper(trial, tmp_path, {}, None)
-    record(keeper, 1)
+    writer = RunWriter(trial, tmp_path, {}, None)
+    record(writer, 1)
     monkeypatch.setattr(checkpoints, "_save_state", full)
     with pytest.raises(RunError, match="No space left"):
-        record(keeper, 2)
+        record(writer, 2)
     assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint_000001"]
     assert Checkpoint.open(tmp_path / "checkpoint_000001").snapshot().state == {"count": 1}
 

@@ -333,6 +333,15 @@ def test_a_finished_run_is_graded_whatever_became_of_its_other_files(graded):
     assert graded.verdict() == ("checkpoint_000001", 256)
 
 
+def test_only_release_1s_runs_are_graded_without_an_audit(graded):
+    folder = graded.launch().play(256).finish().run.folder
+    shutil.rmtree(folder / "audit")
+    assert "not seen by the audit" in graded.verdict()
+    (graded.folder / "audit.json").unlink()
+    begin_audit(graded.folder)
+    assert graded.verdict() == ("checkpoint_000001", 256)
+
+
 def test_an_audit_of_format_1_still_opens():
     stored = audit.Audit.read(DATA / "audit_1/run")
     assert stored.pools == [("MazeEasy-v0", {"num_levels": 200})]
@@ -445,6 +454,9 @@ def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
         "failed",
     )
     assert mark.read_text() == "1\n"
+    (record,) = bare.glob("competition/runs/*/*/run.json")
+    assert json.loads(record.read_text())["requested"]["config"]["num_env_runners"] == 1
+    assert audit.Audit.read(record.parent).total_steps == 256
     lines = (bare / "competition/leaderboard.md").read_text().splitlines()[2:]
     assert [line.count("|") for line in lines] == [7] * 4
     with pytest.raises(InputError, match="graded under other rules"):

@@ -5,7 +5,7 @@ import torch
 from helpers import ROOT, Loop, experiment, make_trial
 
 from procgen_kit.api import InputError, flatten_time, take, to_tensors
-from procgen_kit.evaluation.periodic import evaluate
+from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import resolve_trial
@@ -149,6 +149,6 @@ def test_weighting_solves_the_non_monotonic_game_that_qmix_fails(run, weighting,
     loop.train(300)
     result = {"training_iteration": 1, "episode_reward_mean": 0}
     assert (
-        evaluate(loop.trial, loop.policy.state_dict(), result)["evaluation"]["episode_reward_mean"]
+        Evaluator(loop.trial).evaluate(loop.policy.state_dict(), result)["episode_reward_mean"]
         == best
     )

@@ -8,7 +8,7 @@ from helpers import SMALL_PPO, Counting, Loop, kit, make_trial, save
 
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
-from procgen_kit.evaluation.periodic import evaluate
+from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.sampling.episode_window import EpisodeWindow
@@ -47,7 +47,7 @@ def test_a_moved_checkpoint_rolls_out_with_json_and_video(checkpoint, tmp_path):
     for number, episode in enumerate(report["episodes"]):
         line = f"Episode #{number}: reward: {episode['return']} steps: {episode['length']}\n"
         assert line in process.stdout
-        assert 0 <= episode["level_seed"] < 50
+        assert episode["level_seed"] >= 50
         video = tmp_path / "clips: 1" / f"seed_1_episode_{number}.mp4"
         assert imageio_ffmpeg.count_frames_and_secs(str(video))[0] == episode["length"] + 1
     assert "Normalised return:" in process.stdout
@@ -92,8 +92,8 @@ def test_a_folder_gives_its_newest_sound_checkpoint(tmp_path):
         find_checkpoint(tmp_path / "new/checkpoint_11", warnings.append).weights()
 
 
-def test_nothing_to_roll_out_is_bad_input(tmp_path):
-    assert "no sound checkpoint" in kit("rollout", tmp_path, status=2).stderr
+def test_nothing_to_roll_out_is_bad_input(tmp_path, cli):
+    assert "no valid checkpoint" in cli("rollout", tmp_path, status=2).stderr
 
 
 def test_evaluation_plays_held_out_levels_and_leaves_training_undisturbed(monkeypatch):
@@ -104,7 +104,7 @@ def test_evaluation_plays_held_out_levels_and_leaves_training_undisturbed(monkey
     monkeypatch.setattr(
         EpisodeWindow, "add", lambda self, new: (played.extend(new), add(self, new))
     )
-    section = evaluate(trial, {}, {"training_iteration": 1, "episode_reward_mean": 5})["evaluation"]
+    section = Evaluator(trial).evaluate({}, {"training_iteration": 1, "episode_reward_mean": 5})
     assert len(played) == 10
     assert all(outcome.level_seed >= 2 * 10**9 for outcome in played)
     assert section["train_test_gap"] == 5 - section["episode_reward_mean"]

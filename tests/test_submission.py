@@ -153,3 +153,14 @@ def test_a_secret_file_is_not_pushed_even_from_an_old_commit(mine, remote):
     with pytest.raises(InputError, match=r"from the history.*--path 'my keys/\.env'"):
         submit("v1", "aicrowd")
     assert git(remote, "for-each-ref") == git(mine, "tag") == ""
+
+
+@pytest.mark.parametrize("existing", [None, "results/"])
+def test_a_new_workspace_ignores_secret_files(workspace, existing):
+    if existing:
+        write(workspace / ".gitignore", existing)
+    init(workspace)
+    git(workspace, "init")
+    ignored = [".env", ".venv/a", *(["results/a"] if existing else [])]
+    assert git(workspace, "check-ignore", *ignored, ".env.example").split() == ignored
+    assert "**/.env\n" in (workspace / ".dockerignore").read_text()

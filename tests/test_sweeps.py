@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from unittest import mock
 
 import pytest
 from helpers import SMALL_PPO, experiment, kit, results, write, write_experiments
@@ -132,3 +133,23 @@ def test_asha_stops_a_loser_and_pbt_replaces_one(tmp_path):
     assert heir[-1]["hyperparameters"] == {"lr": 0}
     assert re.search(r"4 +asha lr=0 .* stopped early", text)
     assert kit(*command, "--resume").stdout.count("has already finished") == 4
+
+
+def test_a_trial_keeps_its_own_clock_after_an_exploit(tmp_path, monkeypatch):
+    from ray.tune.schedulers.pbt import _PBTTrialState
+
+    from procgen_kit.rllib.schedulers import scheduler_for
+
+    top = {"num_samples": 2, "scheduler": PBT | {"hyperparam_mutations": {"lr": [1e-3]}}}
+    pbt = scheduler_for([Run(t, tmp_path / t.label, None) for t in sweep(top=top)], print)
+    config = {"experiment": {"config": {"lr": 1e-3}}}
+    heir, donor = (mock.MagicMock(config=config) for _ in range(2))
+    for trial, steps in ((heir, 512), (donor, 4096)):
+        state = pbt._trial_state[trial] = _PBTTrialState(trial)
+        state.last_score, state.last_perturbation_time, state.last_train_time = 0, steps, steps
+    operations = {"experiment": {"config": {"lr": "resample"}}}
+    monkeypatch.setattr(pbt, "_get_new_config", lambda *_: (config, operations))
+    pbt._exploit(mock.MagicMock(), heir, donor)
+    assert pbt._num_perturbations == 1
+    state = pbt._trial_state[heir]
+    assert (state.last_perturbation_time, state.last_train_time) == (512, 512)

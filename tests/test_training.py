@@ -4,9 +4,10 @@ import csv
 import json
 
 import pytest
-import safetensors.torch
 import torch
 from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
+
+import procgen_kit as pk
 
 ENV = """
     import gymnasium, numpy as np
@@ -63,6 +64,12 @@ CALLBACKS = """
             if result["training_iteration"] > 1:
                 result["late"] = 7
 """
+ASHA = {
+    "type": "asha",
+    "metric": "evaluation/episode_reward_mean",
+    "time_attr": "training_iteration",
+    "grace_period": 2,
+}
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +94,11 @@ def trained(tmp_path_factory):
             num_env_runners=2,
             num_envs_per_env_runner=4,
             train_batch_size=800,
+        ),
+        asha=experiment(
+            stop={"training_iteration": 3},
+            top={"scheduler": ASHA},
+            **SMALL_PPO | {"seed": {"grid_search": [1, 2]}, "evaluation_interval": 2},
         ),
     )
     return folder, kit("train", "-f", file, "--local-dir", "out", cwd=folder)
@@ -142,37 +154,47 @@ def test_a_users_plug_ins_roll_out(trained):
     assert "Episode #4: reward: 4.0 steps: 4" in process.stdout
 
 
-@pytest.mark.slow
-def test_the_same_seed_gives_the_same_weights(tmp_path):
-    def procgen(seed):
-        config = SMALL_PPO | {"model": {"custom_model": "my_vision_network"}, "seed": seed}
-        return experiment("procgen_env_wrapper", stop={"training_iteration": 2}, **config)
-
-    def weights(name):
-        return safetensors.torch.load_file(
-            newest_checkpoint(tmp_path / name) / "policy.safetensors"
-        )
-
-    file = write_experiments(tmp_path, a=procgen(5), b=procgen(5), c=procgen(6))
-    kit("train", "-f", file, "--local-dir", tmp_path)
-    torch.testing.assert_close(weights("a"), weights("b"), atol=0, rtol=0)
-    assert not torch.equal(weights("a")["action_head.weight"], weights("c")["action_head.weight"])
+def test_a_scheduler_can_rank_by_an_evaluation_that_not_every_result_has(trained):
+    for folder in (trained[0] / "out/asha").iterdir():
+        assert ["evaluation" in row for row in results(folder)] == [False, True, True]
 
 
-def test_the_rate_falls_with_whichever_budget_is_nearest_its_end(tmp_path):
-    config = SMALL_PPO | {"lr": 1e-3, "lr_final_factor": 0.2}
-    stop = {"timesteps_total": 4 * config["train_batch_size"], "time_total_s": 600_000}
-    file = write_experiments(
-        tmp_path,
-        steps=experiment(stop=stop, **config),
-        seconds=experiment(stop={"timesteps_total": 1e12, "time_total_s": 10}, **config),
+def test_tune_and_this_process_give_the_same_results(trained):
+    (folder,) = (trained[0] / "out/asha").glob("*seed=1*")
+    pk.use_workspace(trained[0])
+    with pk.Trainer(folder / "experiment.yaml", overrides={"scheduler": None}) as trainer:
+        here = [trainer.step() for _ in range(3)]
+    for key in ("learners", "episode_reward_mean", "timesteps_total"):
+        assert [row[key] for row in here] == [row[key] for row in results(folder)]
+    assert here[-1]["evaluation"] == results(folder)[-1]["evaluation"]
+    torch.testing.assert_close(
+        trainer.agent.weights(), pk.load_agent(folder).weights(), atol=0, rtol=0
     )
-    kit("train", "-f", file, "--local-dir", tmp_path, "--no-mlflow")
 
-    def rates(name):
-        return [row["learners"]["default_policy"].get("lr") for row in results(tmp_path / name)]
 
-    assert rates("steps") == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4], rel=1e-3)
-    ends = [row["time_total_s"] for row in results(tmp_path / "seconds")]
-    for rate, began, ended in zip(rates("seconds"), [0, *ends], ends, strict=False):
-        assert rate is None or began <= (1 - rate / 1e-3) / 0.8 * 10 <= ended
+def test_the_same_seed_gives_the_same_weights():
+    def weights(seed):
+        config = SMALL_PPO | {"model": {"custom_model": "my_vision_network"}, "seed": seed}
+        with pk.Trainer(experiment("procgen_env_wrapper", **config)) as trainer:
+            trainer.step()
+            return trainer.agent.weights()
+
+    first = weights(5)
+    torch.testing.assert_close(first, weights(5), atol=0, rtol=0)
+    assert not torch.equal(first["action_head.weight"], weights(6)["action_head.weight"])
+
+
+def test_the_learning_rate_falls_with_whichever_budget_is_nearest_its_end():
+    def train(stop):
+        given = experiment(stop=stop, **SMALL_PPO | {"lr": 1e-3, "lr_final_factor": 0.2})
+        with pk.Trainer(given) as trainer:
+            while not trainer.done:
+                row = trainer.step()
+                yield row["learners"]["default_policy"].get("lr"), row["time_total_s"]
+
+    rates = [rate for rate, _ in train({"timesteps_total": 1024, "time_total_s": 600_000})]
+    assert rates == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4], rel=1e-3)
+    *rows, _ = train({"timesteps_total": 1e12, "time_total_s": 2})
+    ends = [end for _, end in rows]
+    for (rate, ended), began in zip(rows, [0, *ends], strict=False):
+        assert began <= (1 - rate / 1e-3) / 0.8 * 2 <= ended

@@ -127,6 +127,11 @@ class QPolicy(GreedyPolicy):
         self.draw_noise(explore)
         return self.choose(self.q_values(self.outputs(observations)), self.epsilon, explore), {}
 
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        self.draw_noise(False)
+        q = self.q_values(self.outputs(observations))
+        return {"action_values": q.flatten(1), "values": q.amax(-1).mean(-1)}
+
 
 ConfigT = TypeVar("ConfigT", bound=DQNConfig)
 

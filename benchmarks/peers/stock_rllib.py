@@ -21,7 +21,8 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec  # noqa: E402
 from ray.rllib.core.rl_module.torch import TorchRLModule  # noqa: E402
 
 from benchmarks import workloads  # noqa: E402
-from procgen_kit.runtime.startup import local_ray, this_machine  # noqa: E402
+from procgen_kit.experiment.machine import this_machine  # noqa: E402
+from procgen_kit.runtime.startup import local_ray  # noqa: E402
 
 
 class Pool(gymnasium.vector.VectorEnv[Any, Any, Any]):

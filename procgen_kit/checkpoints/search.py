@@ -1,5 +1,6 @@
-"""Finding the newest sound checkpoint, and dropping old ones."""
+"""Finding the newest valid checkpoint and the best one, and pruning the others."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -16,6 +17,7 @@ from procgen_kit.checkpoints.checkpoint import (
 from procgen_kit.errors import InputError
 
 Warn = Callable[[str], None]
+_BEST = "best_checkpoint_"
 
 
 def numbered(run_folder: Path) -> list[Path]:
@@ -50,22 +52,58 @@ def find_checkpoint(path: Path, warn: Warn) -> Checkpoint:
             newest.append(Checkpoint.open(Path(folder)))  # One that was copied out and renamed.
         elif any(map(FOLDER_NAME.fullmatch, subfolders)):
             newest += itertools.islice(sound_checkpoints(Path(folder), warn, POLICY), 1)
-        subfolders[:] = [s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)]
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith((".", _BEST)) and not FOLDER_NAME.fullmatch(name)
+        ]
     if not newest:
-        raise InputError(f"{path}: there is no sound checkpoint in or below this folder.")
+        spare = next(path.rglob(f"{_BEST}*"), None)
+        hint = f" You could name {spare}." if spare else ""
+        raise InputError(f"{path}: there is no valid checkpoint in or below this folder.{hint}")
     return max(newest, key=lambda checkpoint: checkpoint.description.created)
 
 
-def prune(run_folder: Path, keep: int, keep_best: bool) -> None:
-    doomed = numbered(run_folder)[keep:]
-    if doomed and keep_best:
-        scores = {
-            checkpoint.folder: score
-            for checkpoint in sound_checkpoints(run_folder, lambda _: None, POLICY)
-            if (score := checkpoint.description.result.get("episode_reward_mean")) is not None
-        }
-        best = max(scores, key=scores.__getitem__, default=None)
-        doomed = [folder for folder in doomed if folder != best]
-    for folder in doomed:
-        # Renamed first, so that a kill leaves nothing that looks like a checkpoint.
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+def best_folder(run_folder: Path, iteration: int) -> Path:
+    """Return where the best checkpoint goes if it is that of `iteration`."""
+    return run_folder / f"{_BEST}{iteration:06d}"
+
+
+def best_checkpoint(run_folder: Path) -> Checkpoint | None:
+    """Return one run's best checkpoint, if it has a valid one."""
+    found = []  # A kill between writing a better one and removing the last leaves two.
+    for folder in run_folder.glob(f"{_BEST}*"):
+        with contextlib.suppress(DamagedError):
+            checkpoint = Checkpoint.open(folder)
+            checkpoint.verify(POLICY)
+            found.append(checkpoint)
+    return max(found, key=lambda checkpoint: checkpoint.description.created, default=None)
+
+
+def best_of_run(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the best checkpoint of the run that `checkpoint` belongs to."""
+    if "best" in checkpoint.description.result:
+        return checkpoint
+    if best := best_checkpoint(checkpoint.folder.parent):
+        return best
+    raise InputError(
+        f"{checkpoint.folder.parent} has no best checkpoint. A run gets one once its weights have"
+        " been evaluated or have played 10 training episodes, unless keep_best_checkpoint is false."
+    )
+
+
+def prune(run_folder: Path, keep: int) -> None:
+    """Delete all of a run's numbered checkpoints but the newest `keep`."""
+    for folder in numbered(run_folder)[keep:]:
+        delete_checkpoint(folder)
+
+
+def prune_best(run_folder: Path, keep: Path) -> None:
+    """Delete the best checkpoints that `keep` has beaten."""
+    for folder in set(run_folder.glob(f"{_BEST}*")) - {keep}:
+        delete_checkpoint(folder)
+
+
+def delete_checkpoint(folder: Path) -> None:
+    """Rename it first, so that a kill leaves nothing that looks like a checkpoint."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))

@@ -40,6 +40,7 @@ def train(
     resume: flags.Resume = False,
     no_mlflow: flags.NoMlflow = False,
     verbose: flags.Verbose = 0,
+    in_process: flags.InProcess = False,
     ray_address: flags.RayAddress = None,
     ray_num_cpus: flags.RayCpus = None,
     ray_num_gpus: flags.RayGpus = None,
@@ -82,7 +83,7 @@ def train(
     keys |= {"num_samples": num_samples, "checkpoint_at_end": "true" if checkpoint_at_end else None}
     trials = trials_from_flags(file, experiment_name, keys, overrides or [], seeds or [])
     ray = RayOptions(
-        ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes
+        ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes, in_process
     )
     destination = Destination(local_dir, upload_dir, resume, not no_mlflow)
     raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose))
@@ -121,6 +122,7 @@ def rollout(
     path: flags.CheckpointPath = None,
     file: flags.NewestOf = None,
     local_dir: flags.LocalDir = None,
+    best: flags.Best = False,
     episodes: flags.Episodes = None,
     steps: flags.Steps = 0,
     seed: flags.RolloutSeed = None,
@@ -138,9 +140,10 @@ def rollout(
     no_render: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,  # Always so.
 ) -> None:
     """Play whole episodes with a trained policy and report its score."""
-    from procgen_kit.cli.rollout import OldFlags, choose_checkpoint, rollout
+    from procgen_kit.cli.choice import choose_checkpoint
+    from procgen_kit.cli.rollout import OldFlags, rollout
 
-    checkpoint = choose_checkpoint(path, file, local_dir)
+    checkpoint = choose_checkpoint(path, file, local_dir, best)
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
     rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent)
@@ -151,15 +154,16 @@ def collect(
     path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
     episodes: Annotated[int, typer.Option(min=1, help="How many to record.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the data set.")],
+    best: flags.Best = False,
     noise: flags.Noise = None,
     seed: flags.RolloutSeed = None,
     config: flags.RolloutConfig = "{}",
 ) -> None:
     """Record a trained policy's play as a Minari data set."""
+    from procgen_kit.cli.choice import choose_checkpoint
     from procgen_kit.cli.collect import collect
-    from procgen_kit.cli.rollout import choose_checkpoint
 
-    checkpoint = choose_checkpoint(path, None, None)
+    checkpoint = choose_checkpoint(path, best=best)
     raise typer.Exit(collect(checkpoint, episodes, out.expanduser(), noise or [0], seed, config))
 
 
@@ -225,7 +229,7 @@ def leaderboard(
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders above runs.")],
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="PNG and CSV files go beside it.")],
-    no_clips: Annotated[bool, typer.Option("--no-clips", help="Film no play.")] = False,
+    no_clips: Annotated[bool, typer.Option("--no-clips", help="Record no videos.")] = False,
 ) -> None:
     """Compare runs on one self-contained page."""
     from procgen_kit.cli.report import report
@@ -237,12 +241,13 @@ def report(
 def export(
     path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
     out: Annotated[Path, typer.Option(help="A file that ends in .onnx, or a SavedModel's folder.")],
+    best: flags.Best = False,
 ) -> None:
     """Write a policy as ONNX, or a Keras one as a TensorFlow SavedModel."""
+    from procgen_kit.cli.choice import choose_checkpoint
     from procgen_kit.cli.export import export
-    from procgen_kit.cli.rollout import choose_checkpoint
 
-    export(choose_checkpoint(path, None, None), out)
+    export(choose_checkpoint(path, best=best), out)
 
 
 @app.command()
@@ -298,7 +303,6 @@ def kuberay(
 
 def main(command: str | None = None, workspace: Path | None = None) -> None:
     """By default the command comes from `sys.argv`, and the workspace from the current folder."""
-    from procgen_kit.cli import output
     from procgen_kit.plugins.registry import use_workspace
     from procgen_kit.plugins.workspace import around
 
@@ -312,8 +316,15 @@ def main(command: str | None = None, workspace: Path | None = None) -> None:
     # In Ray's workers, malloc then asks for huge pages, which make a convolution's memory cheaper.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     use_workspace(workspace or around(Path.cwd()))
+    run_command([*filter(None, [command]), *sys.argv[1:]])
+
+
+def run_command(arguments: list[str]) -> None:
+    """Run one command and exit, showing the kit's own errors without a traceback."""
+    from procgen_kit.cli import output
+
     try:
-        app([*filter(None, [command]), *sys.argv[1:]], prog_name="procgen-kit")
+        app(arguments, prog_name="procgen-kit")
     except (InputError, RunError) as error:
         output.error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

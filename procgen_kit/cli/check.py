@@ -7,11 +7,11 @@ from pathlib import Path
 from procgen_kit.cli import output
 from procgen_kit.errors import located
 from procgen_kit.experiment.loading import load_trials
+from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.restore import checkpoint_to_restore
-from procgen_kit.runtime.startup import this_machine
 
 
 def check(file: Path, overrides: Sequence[str], seeds: Sequence[int], as_json: bool) -> None:

@@ -5,8 +5,14 @@ from pathlib import Path
 
 from procgen_kit.errors import InputError
 
+_RUN_FILES = ("run.json", "result.json", "progress.csv", "experiment.yaml", "score.json")
+
 
 def check_file(file: Path, flag: str) -> None:
+    """Refuse a folder, a file that a run or a checkpoint stores, and an unwritable place."""
+    is_stored = file.name in _RUN_FILES and (file.parent / "run.json").exists()
+    if file.exists() and (is_stored or (file.parent / "checkpoint.json").exists()):
+        raise InputError(f"{flag}: {file} belongs to a stored run. Choose another name.")
     if file.is_dir():
         raise InputError(f"{flag}: {file} is a folder. Name a file.")
     if not file.exists():

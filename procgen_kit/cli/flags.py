@@ -24,13 +24,16 @@ Seeds = Annotated[
 LocalDir = Annotated[str | None, _text("DIR", "Where results go.  [default: ~/ray_results]")]
 UploadDir = Annotated[str | None, _text("URI", "Keep a copy of the results, as at s3://bucket/x.")]
 Resume = Annotated[
-    bool, typer.Option("--resume", help="Continue from the newest sound checkpoint.")
+    bool, typer.Option("--resume", help="Continue from the newest valid checkpoint.")
 ]
 NoMlflow = Annotated[
     bool,
     typer.Option("--no-mlflow", envvar="PROCGEN_KIT_NO_MLFLOW", help="Do not track in MLflow."),
 ]
 Verbose = Annotated[int, typer.Option("-v", count=True, help="A line per result. -vv: all of it.")]
+InProcess = Annotated[
+    bool, typer.Option("--in-process", help="Train without Ray, for debuggers and profilers.")
+]
 
 RayAddress = Annotated[str | None, _text("HOST:PORT", "Join this Ray cluster, or `auto`.")]
 RayCpus = Annotated[int | None, typer.Option(min=1, help="Use this many CPUs.")]
@@ -52,6 +55,7 @@ CheckpointPath = Annotated[
 NewestOf = Annotated[
     Path | None, _text("FILE", "Instead of PATH: this experiment's newest.", "-f", "--config-file")
 ]
+Best = Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint instead.")]
 Episodes = Annotated[int | None, typer.Option(min=0, help="How many to play.  [default: 5]")]
 Steps = Annotated[int, typer.Option(min=0, help="Instead: whole episodes up to this many steps.")]
 RolloutSeed = Annotated[int | None, typer.Option(min=0, help="Decides levels and actions.")]

@@ -12,6 +12,7 @@ from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file
 from procgen_kit.cli.train import RayOptions, train
 from procgen_kit.errors import InputError, collecting_notices, located
+from procgen_kit.experiment.machine import this_machine
 from procgen_kit.grading import results
 from procgen_kit.grading.checkout import Checkout, checked_out
 from procgen_kit.grading.compliance import begin_audit
@@ -20,7 +21,6 @@ from procgen_kit.grading.scoring import check_game
 from procgen_kit.runs.folder import RECORD, Destination
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.storage import is_uri
-from procgen_kit.runtime.startup import this_machine
 
 _SECONDS_BESIDE_TRAINING = 600
 _TO_GO_ON = "Interrupted. To continue, run the same command again."

@@ -9,6 +9,7 @@ from pathlib import Path
 from procgen_kit.cli import output
 from procgen_kit.errors import InputError
 from procgen_kit.plugins import workspace
+from procgen_kit.submission.secret_files import GITIGNORE_LINES
 
 
 def init(folder: Path) -> None:
@@ -26,8 +27,9 @@ def init(folder: Path) -> None:
             (folder / script).chmod(0o755)
         with (folder / "requirements.txt").open("a") as requirements:
             requirements.write(f"\n# The engine, from where `init` had it.\n{_engine_source()}\n")
-        if not (folder / ".gitignore").exists():
-            (folder / ".gitignore").write_text(".venv/\n__pycache__/\n")
+        with (folder / ".gitignore").open("a") as ignored:
+            lines = (".venv/", "__pycache__/", *GITIGNORE_LINES)
+            ignored.write("\n" * bool(ignored.tell()) + "\n".join(lines) + "\n")
     except OSError as error:
         raise InputError(f"cannot make a workspace in {folder}: {error.strerror}.") from None
     output.console.print(f"Made a workspace in {folder}. Next:")

@@ -1,57 +1,27 @@
 """`procgen-kit rollout`."""
 
-import atexit
 import json
 import math
-import shutil
 import statistics
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
-from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file, make_writable
-from procgen_kit.compat.old_rollouts import TransitionRecorder, todays_path
+from procgen_kit.compat.old_rollouts import TransitionRecorder
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import InputError, collecting_notices, located
-from procgen_kit.evaluation.rollout import Rollout, summarize
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.evaluation.rollout import Rollout, describe_levels, summarize
 from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.learning.policy import Policy
 from procgen_kit.options import as_mapping
-from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.result_files import plain
-from procgen_kit.runs.storage import Storage, is_uri
 from procgen_kit.sampling.player import Outcome
 from procgen_kit.seeding import fresh_seed
-
-
-def choose_checkpoint(path: str | None, file: Path | None, local_dir: str | None) -> Checkpoint:
-    if path and not (file or local_dir):
-        if is_uri(path):
-            copy = Path(tempfile.mkdtemp())
-            atexit.register(shutil.rmtree, copy)
-            Storage(path).download(copy)
-            return find_checkpoint(copy, output.notice)
-        return find_checkpoint(todays_path(Path(path).expanduser()), output.notice)
-    if path or not file:
-        raise InputError(
-            "give either a checkpoint's PATH, or -f FILE with an optional --local-dir."
-        )
-    destination = Destination(local_dir)
-    places = {(destination.folder(t), destination.storage(t)) for t in load_trials(file)}
-    for folder, uri in places:
-        if uri:
-            Storage(uri, folder.name).download(folder)
-    folders = [folder for folder, _ in places]
-    trained = [folder for folder in folders if folder.is_dir()] or folders
-    found = [find_checkpoint(folder, output.notice) for folder in trained]
-    return max(found, key=lambda checkpoint: checkpoint.description.created)
 
 
 @dataclass(frozen=True)
@@ -109,7 +79,8 @@ def rollout(
     seed, recorder = fresh_seed() if seed is None else seed, old.recorder()
     cpu.configure(cpu.threads())
     with collecting_notices() as notices:
-        game = Rollout.of(checkpoint, changes, episodes or old.steps or 5, seed, old.env, recorder)
+        count = episodes or old.steps or 5
+        game = Rollout.of(checkpoint, changes, count, seed, old.env, recorder, all_levels=True)
     for text in notices:
         output.notice(text)
     trained = checkpoint.description.result.get("timesteps_total", 0)
@@ -129,10 +100,14 @@ def rollout(
         recorder.close()
 
     summary = summarize(outcomes, game.env.score_range) | {"seed": seed}
-    count = f"{len(outcomes):,} episodes, ± one standard error" if outcomes[1:] else "1 episode"
-    output.console.print(f"Mean return: {_figure(summary, 'mean_return', 2)} ({count})")
+    levels = describe_levels(game.trial)
+    summary |= {"checkpoint": str(checkpoint.folder), "game": game.trial.game, "levels": levels}
+    run = f"{checkpoint.description.name}, {checkpoint.folder.absolute().parent}"
+    output.console.print(f"Run: {run}\nGame: {', '.join(filter(None, [game.trial.game, levels]))}")
+    played = f"{len(outcomes):,} episodes, ± one standard error" if outcomes[1:] else "1 episode"
+    output.console.print(f"Mean return: {_with_error(summary, 'mean_return', 2)} ({played})")
     if summary["normalized_return"] is not None:
-        output.console.print(f"Normalised return: {_figure(summary, 'normalized_return', 3)}")
+        output.console.print(f"Normalised return: {_with_error(summary, 'normalized_return', 3)}")
     if getattr(game.trial.config, "opponent", None):
         output.console.print(_record(outcomes))
     elif names := outcomes[0].agent_returns:
@@ -154,6 +129,6 @@ def _record(outcomes: list[Outcome]) -> str:
     return f"Won {won:,}, drew {len(leads) - won - lost:,}, lost {lost:,}."
 
 
-def _figure(summary: dict[str, Any], key: str, decimals: int) -> str:
+def _with_error(summary: dict[str, Any], key: str, decimals: int) -> str:
     error = summary[f"{key}_standard_error"]
     return f"{summary[key]:.{decimals}f}" + ("" if error is None else f" ± {error:.{decimals}f}")

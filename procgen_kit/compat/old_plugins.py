@@ -61,7 +61,7 @@ def _register_model(name: str, model_class: Any) -> None:
 
     if not issubclass(model_class, nn.Module):
         raise TypeError(f"'{name}' is no torch module")
-    register("models", name, OldModelFactory(model_class), AnyOptions, model_class.__doc__)
+    register("models", name, OldModelFactory(model_class), AnyOptions, model_class)
 
 
 def _register_env(name: str, creator: Any) -> None:
@@ -81,4 +81,4 @@ def _register_env(name: str, creator: Any) -> None:
     def make(options: AnyOptions, seeds: Sequence[int]) -> PythonEnvs:
         return PythonEnvs(lambda: make_one(options), seeds)
 
-    register("envs", name, make, AnyOptions, creator.__doc__)
+    register("envs", name, make, AnyOptions, creator)

@@ -27,7 +27,7 @@ class TransitionRecorder(Callbacks):
 
     def __init__(self, out: Path, with_info: bool, use_shelve: bool, track_progress: bool) -> None:
         self._out, self._with_info = out, with_info
-        self._shelf = shelve.open(str(out)) if use_shelve else None  # noqa: SIM115 - see close
+        self._shelf = shelve.open(str(out), "n") if use_shelve else None  # noqa: SIM115 - see close
         self._progress = out.with_name(f"__progress_{out.name}") if track_progress else None
         self._episodes: list[Any] = []
         self._saved = 0

@@ -1,5 +1,7 @@
 """Renewing an env that crashes or hangs now and then, and giving up on one that always does."""
 
+import bdb
+import contextlib
 import math
 import os
 import signal
@@ -20,6 +22,10 @@ T = TypeVar("T")
 _SECONDS_TO_LOAD = 60
 """An env's first reset may load assets, so it gets at least this long."""
 _MOST_HANGS_IN_A_ROW = 3
+_MOST_FAULTS_PER_EPISODE = 0.01
+_FAULTS_BY_CHANCE = 2
+"""So many are allowed beyond that share, or a rare fault that came early would end the run."""
+_overdue_at = math.inf
 
 
 class EnvTimeoutError(Exception):
@@ -27,61 +33,95 @@ class EnvTimeoutError(Exception):
 
 
 class FaultGuard:
-    """One for each runner, made in its main thread."""
+    """Times out one runner's env calls, and decides which faults are rare enough to survive."""
 
     def __init__(self, seconds: float | None) -> None:
         self.faults = 0
         self.parts = 1
         """How many envs can fail on their own. A vector that fails whole is one."""
         self._seconds = seconds
-        self._has_seen_an_episode = False
-        self._in_a_row = self._hangs_in_a_row = 0
-        self._overdue_at = math.inf
-        if seconds:
-            signal.signal(signal.SIGALRM, self._time_out)
-            threading.Thread(target=self._watch, name="env watchdog", daemon=True).start()
+        self._episodes = self._in_a_row = self._hangs_in_a_row = 0
+        self._is_armed = False
+
+    @contextlib.contextmanager
+    def armed(self) -> Iterator[None]:
+        """Take over SIGALRM once for many calls. Only the main thread can time out."""
+        if not self._seconds or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous, was_armed = signal.signal(signal.SIGALRM, self._time_out), self._is_armed
+        self._is_armed = True
+        try:
+            yield
+        finally:
+            self._is_armed = was_armed
+            signal.signal(signal.SIGALRM, previous)
 
     def call(self, function: Callable[..., T], *arguments: Any, is_first: bool = False) -> T:
-        if not self._seconds:
+        """Call `function`, and raise `EnvTimeoutError` within it if it takes too long."""
+        if self._is_armed:
+            return self._timed(function, arguments, is_first)
+        with self.armed():
+            return self._timed(function, arguments, is_first)
+
+    def tolerate(self, error: Exception) -> None:
+        """Count a fault, and raise `error` if faults are too frequent for the returns to hold."""
+        self.faults += 1
+        self._in_a_row += 1
+        self._hangs_in_a_row += isinstance(error, EnvTimeoutError)
+        if isinstance(error, InputError | RunError | MemoryError):
+            raise error
+        begun = self._episodes + self.faults + self.parts - 1
+        if (
+            self.faults > _FAULTS_BY_CHANCE + _MOST_FAULTS_PER_EPISODE * begun
+            or self._in_a_row >= 3 * self.parts + 2
+            or self._hangs_in_a_row >= _MOST_HANGS_IN_A_ROW
+        ):
+            error.add_note(
+                f"The env failed in {self.faults:,} of {begun:,} episodes. Returns that leave out"
+                " so many would mislead, so the run ends here."
+            )
+            raise error
+        if self.faults in (1, 10, 100) or self.faults % 1000 == 0:
+            print(f"Renewing an env after fault {self.faults}: {describe(error)}", file=sys.stderr)
+
+    def note_finished_episodes(self, count: int) -> None:
+        self._episodes += count
+        self._in_a_row = self._hangs_in_a_row = 0
+
+    def _timed(self, function: Callable[..., T], arguments: Any, is_first: bool) -> T:
+        global _overdue_at
+        if not (self._is_armed and self._seconds):
             return function(*arguments)
         seconds = max(self._seconds, _SECONDS_TO_LOAD) if is_first else self._seconds
-        self._overdue_at = time.monotonic() + seconds + 5
+        _overdue_at = time.monotonic() + seconds + 5
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
             return function(*arguments)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            self._overdue_at = math.inf
-
-    def tolerate(self, error: Exception) -> None:
-        """Raises `error` if faults keep coming without any episode finishing between them."""
-        self.faults += 1
-        self._in_a_row += 1
-        self._hangs_in_a_row += isinstance(error, EnvTimeoutError)
-        most = self.parts * (3 if self._has_seen_an_episode else 1) + 2
-        is_a_bug = self._in_a_row >= most or self._hangs_in_a_row >= _MOST_HANGS_IN_A_ROW
-        if is_a_bug or isinstance(error, InputError | RunError | MemoryError):
-            raise error
-        if self.faults in (1, 10, 100) or self.faults % 1000 == 0:
-            print(f"Renewing an env after fault {self.faults}: {describe(error)}", file=sys.stderr)
-
-    def note_finished_episode(self) -> None:
-        self._has_seen_an_episode = True
-        self._in_a_row = self._hangs_in_a_row = 0
+            _overdue_at = math.inf
 
     def _time_out(self, *_: object) -> None:
-        raise EnvTimeoutError(f"the env did not answer within env_timeout_s ({self._seconds:g})")
+        if not isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):  # Not in pdb.
+            limit = f"env_timeout_s ({self._seconds:g})"
+            raise EnvTimeoutError(f"the env did not answer within {limit}")
 
-    def _watch(self) -> None:
-        """Compiled code that hangs never lets the alarm's handler run. Ray restarts the process."""
-        while time.monotonic() < self._overdue_at:
+
+def exit_when_an_env_is_stuck() -> None:
+    """Start a watchdog, in a process that Ray will restart.
+
+    Compiled code that hangs never lets the alarm's handler run.
+    """
+
+    def watch() -> None:
+        while time.monotonic() < _overdue_at:
             time.sleep(1)
-        print(
-            "An env is stuck in compiled code, so its process restarts.",
-            file=sys.stderr,
-            flush=True,
-        )
+        message = "An env is stuck in compiled code, so its process restarts."
+        print(message, file=sys.stderr, flush=True)
         os._exit(1)
+
+    threading.Thread(target=watch, name="env watchdog", daemon=True).start()
 
 
 def layers(env: VectorEnv) -> Iterator[VectorEnv]:

@@ -1,6 +1,5 @@
 """Evaluation during training."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,39 +12,42 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.episode_window import EpisodeWindow
-from procgen_kit.seeding import derive_seed, random_state, set_random_state
-
-_guard = functools.cache(FaultGuard)
+from procgen_kit.seeding import derive_seed, preserving_random_state
 
 
-def evaluate(trial: Trial, weights: dict[str, Tensor], result: dict[str, Any]) -> dict[str, Any]:
-    """The `evaluation` section of `result`. Its steps do not count towards the budget."""
-    config = trial.config
-    options = find_env(trial.experiment.env).options.model_validate(config.env_config)
-    held_out = options.held_out() if hasattr(options, "held_out") else {}
-    if held_out.keys() & (config.evaluation_config.get("env_config") or {}).keys():
-        held_out = {}  # The file has chosen the levels itself.
+class Evaluator:
+    """Rolls out a trial's weights, on held-out levels if it trains on a fixed set.
 
-    on_gpu = config.num_gpus_per_learner and not getattr(config, "num_learners", 0)
-    seed = derive_seed(config.seed or 0, "evaluation", result["training_iteration"])
-    window, state = EpisodeWindow(1), random_state()
-    try:
-        rollout = Rollout(
-            trial.for_rollout({"env_config": held_out}),
-            weights,
-            config.evaluation_duration,
-            seed,
-            torch.device("cuda" if on_gpu else "cpu"),
-            guard=_guard(config.env_timeout_s),
-        )
-        window.add(list(rollout.play()))
-    except Interrupted:
-        return {}
-    finally:
-        set_random_state(state)  # Training goes on exactly as it would have without evaluation.
+    Its steps do not count towards the budget. Env faults are judged over all its evaluations.
+    """
 
-    section = window.results()
-    section |= normalized_score(trial, section["episode_reward_mean"])
-    if held_out and None not in (result["episode_reward_mean"], section["episode_reward_mean"]):
-        section["train_test_gap"] = result["episode_reward_mean"] - section["episode_reward_mean"]
-    return {"evaluation": section}
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._guard = trial, FaultGuard(trial.config.env_timeout_s)
+
+    def evaluate(self, weights: dict[str, Tensor], result: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the `evaluation` section of `result`, or None if it was interrupted."""
+        trial, config, held_out = self._trial, self._trial.config, self._held_out_levels()
+        on_gpu = config.num_gpus_per_learner and not getattr(config, "num_learners", 0)
+        seed = derive_seed(config.seed or 0, "evaluation", result["training_iteration"])
+        device = torch.device("cuda" if on_gpu else "cpu")
+        window, earlier_faults = EpisodeWindow(1), self._guard.faults
+        playing, episodes = trial.for_rollout({"env_config": held_out}), config.evaluation_duration
+        try:
+            with preserving_random_state(), self._guard.armed():
+                rollout = Rollout(playing, weights, episodes, seed, device, guard=self._guard)
+                window.add(list(rollout.play()))
+        except Interrupted:
+            return None
+
+        section = window.results() | {"num_env_faults": self._guard.faults - earlier_faults}
+        train, test = result["episode_reward_mean"], section["episode_reward_mean"]
+        if held_out and None not in (train, test):
+            section["train_test_gap"] = train - test
+        return section | normalized_score(trial, test)
+
+    def _held_out_levels(self) -> dict[str, int]:
+        config = self._trial.config
+        options = find_env(self._trial.experiment.env).options.model_validate(config.env_config)
+        held_out: dict[str, int] = options.held_out() if hasattr(options, "held_out") else {}
+        chosen = config.evaluation_config.get("env_config") or {}
+        return {} if held_out.keys() & chosen.keys() else held_out

@@ -24,12 +24,15 @@ from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import Trial, check_rollout_keys
+from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.policy import Policy
+from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.player import Outcome, Player, Table
 from procgen_kit.seeding import derive_seed, seed_process
 
 _MOST_ENVS = 16
+_GAME_KEYS = ["env_name", "distribution_mode"]
 
 
 class Rollout:
@@ -62,7 +65,7 @@ class Rollout:
                 stock = StockPlayer(trial, weights, Table(self.env, config, callbacks))
             self.policy, self._play = stock.runner.module, stock.play
         else:
-            self.policy = policy = _load_policy(trial, weights, self.env)
+            self.policy = policy = load_policy(trial, weights, self.env)
             if opponent := getattr(config, "opponent", None):
                 with located("opponent"):
                     policy = Versus(policy, *load_opponent(opponent, trial, self.env))
@@ -79,9 +82,10 @@ class Rollout:
         seed: int,
         env: str | None = None,
         callbacks: Callbacks | None = None,
+        all_levels: bool = False,
     ) -> "Rollout":
-        """In the env that it was trained in, or in `env`, with `changes` to the config."""
-        trial = rollout_trial(checkpoint, changes, env)
+        """Play a checkpoint in its own env or in `env`, with `changes` to the config."""
+        trial = rollout_trial(checkpoint, changes, env, all_levels)
         weights = checkpoint.weights()
         with located(checkpoint.folder):
             return cls(trial, weights, episodes, seed, best_device(), callbacks)
@@ -91,11 +95,12 @@ class Rollout:
         with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
             for outcome in self._play(sys.maxsize if endless else self._episodes, filming):
                 if self._guard:
-                    self._guard.note_finished_episode()
+                    self._guard.note_finished_episodes(1)
                 yield outcome
 
 
-def _load_policy(trial: Trial, weights: dict[str, Tensor], env: VectorEnv) -> Policy:
+def load_policy(trial: Trial, weights: dict[str, Tensor], env: VectorEnv) -> Policy:
+    """Return the trial's policy for `env`, with a copy of these weights."""
     policy = trial.make_policy(env.observation_space, env.action_space)
     with _weights_must_fit():
         policy.load_state_dict(weights)
@@ -117,24 +122,71 @@ def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool
             raise InputError(f"{other.experiment.run} is no multi-agent algorithm.")
         if other.experiment.env != trial.experiment.env:
             notify(f"The opponent was trained in '{other.experiment.env}'.")
-        policy = _load_policy(other, checkpoint.weights(), env)
+        policy = load_policy(other, checkpoint.weights(), env)
     trained = checkpoint.description.result.get("timesteps_total", 0)
     notify(f"The opponent is {checkpoint.folder} ({trained:,} steps).")
     return policy, other.config.explore
 
 
 def rollout_trial(
-    checkpoint: Checkpoint, changes: Mapping[str, Any], env: str | None = None
+    checkpoint: Checkpoint,
+    changes: Mapping[str, Any],
+    env: str | None = None,
+    all_levels: bool = False,
 ) -> Trial:
+    """Return the checkpoint's experiment as rollout plays it."""
     experiment = checkpoint.description.experiment
-    with located(checkpoint.folder):
-        trained = stored_trial(
-            checkpoint.description.name, experiment | {"env": env or experiment["env"]}
-        )
-    changes = translate_rollout_config(changes, trained.experiment.env)
+    changes = translate_rollout_config(changes, env or experiment["env"])
     check_rollout_keys(changes, "--config")
+    if env and env != experiment["env"]:
+        experiment = _in_another_env(experiment, env, changes.get("env_config") or {})
+    with located(checkpoint.folder):
+        trained = stored_trial(checkpoint.description.name, experiment)
     with located("--config"):
-        return trained.for_rollout(changes)
+        return trained.for_rollout(on_all_levels(trained, changes) if all_levels else changes)
+
+
+def _in_another_env(
+    experiment: dict[str, Any], env: str, env_config: dict[str, Any]
+) -> dict[str, Any]:
+    """Drop the first env's options. Between two Procgen envs, only the game and its mode stay."""
+    config, before = dict(experiment["config"]), experiment["config"]["env_config"]
+    with located("--env"):
+        shared = [
+            key for key in _GAME_KEYS if key in before.keys() & find_env(env).options.model_fields
+        ]
+    kept = {key: before[key] for key in shared} if shared == _GAME_KEYS else {}
+    config["env_config"] = kept | env_config
+    config["evaluation_config"] = config["evaluation_config"] | {"env_config": {}}
+    config.pop("reference_returns", None)
+    return experiment | {"env": env, "config": config}
+
+
+def on_all_levels(trained: Trial, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add to `changes` what lifts a fixed set of Procgen levels, unless rollout's were chosen."""
+    chosen = merged(trained.config.evaluation_config, changes).get("env_config") or {}
+    is_fixed = _has_levels(trained) and trained.config.env_config.get("num_levels")
+    if is_fixed and not chosen.keys() & {"num_levels", "start_level"}:
+        return merged(changes, {"env_config": {"num_levels": 0, "start_level": 0}})
+    return changes
+
+
+def describe_levels(trial: Trial) -> str | None:
+    """Return which Procgen levels a trial plays, in words, or None for any other env."""
+    if not _has_levels(trial):
+        return None
+    options = trial.config.env_config
+    first, count = options.get("start_level", 0), options.get("num_levels")
+    if (mode := options.get("distribution_mode")) == "exploration":
+        return "the one level of exploration mode"
+    levels = f"levels {first} to {first + count - 1}" if count else "all levels"
+    return f"{levels} in {mode} mode" if isinstance(mode, str) else levels
+
+
+def _has_levels(trial: Trial) -> bool:
+    """Recognise Procgen by its options: the kit's, EnvPool's, or those given to a 2020 wrapper."""
+    keys = {*trial.config.env_config, *find_env(trial.experiment.env).options.model_fields}
+    return {"num_levels", "env_name"} <= keys or "use_sequential_levels" in keys
 
 
 def best_device() -> torch.device:
@@ -153,12 +205,13 @@ def _weights_must_fit() -> Iterator[None]:
 
 
 def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outcome]:
-    """Begins exactly `count` episodes and finishes every one, in the order that they began.
+    """Begin exactly `count` episodes, finish every one, and yield them in the order they began.
 
-    Stopping at the first `count` to finish would favour short episodes.
+    Stopping at the first `count` to finish would favour short episodes. An episode that a guarded
+    env loses to a fault yields nothing, and is not played again.
     """
     playing: dict[int, int] = {}
-    finished: dict[int, Outcome] = {}
+    finished: dict[int, Outcome | None] = {}
     free, begun, reported = np.arange(player.env.num_envs), 0, 0
     while reported < count:
         interruption.check()
@@ -168,16 +221,14 @@ def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outc
                 playing[row], begun = begun, begun + 1
             filming.add_frames({row: playing[row] for row in free.tolist()})
         free = player.move(np.array(sorted(playing))).ended
-        if lost := sorted(player.env._meter.lost.intersection(free.tolist())):
-            player.begin(np.array(lost))  # A renewed env plays its episode again.
-            free = np.setdiff1d(free, lost)
         filming.add_frames(playing)
         for row in free.tolist():
             number = playing.pop(row)
-            finished[number] = player.outcome(row)
+            finished[number] = None if row in player.env._meter.lost else player.outcome(row)
             filming.finish(number)
         while reported in finished:
-            yield finished.pop(reported)
+            if outcome := finished.pop(reported):
+                yield outcome
             reported += 1
 
 

@@ -1,5 +1,6 @@
 """One MP4 per episode, without a display."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class Filming:
             except Exception as error:
                 raise InputError(f"--video-dir: the env cannot draw: {describe(error)}") from None
             if number not in self._writers:
-                file = self._folder.absolute() / f"seed_{self._seed}_episode_{number}.mp4"
+                file = _unused(self._folder.absolute(), f"seed_{self._seed}_episode_{number}")
                 self._writers[number] = self._open(file, *frame.shape[:2])
             self._writers[number].send(frame)
 
@@ -57,3 +58,9 @@ class Filming:
         )
         writer.send(None)
         return writer
+
+
+def _unused(folder: Path, stem: str) -> Path:
+    """Return a name that no earlier rollout has taken."""
+    files = (folder / f"{stem}{f'_{n}' * (n > 1)}.mp4" for n in itertools.count(1))
+    return next(file for file in files if not file.exists())

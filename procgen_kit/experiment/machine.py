@@ -2,9 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
+import joblib
+import psutil
+import torch
+
+from procgen_kit.cpu import has_bfloat16
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.config import SamplingConfig
+
+_MEMORY_LIMITS = [
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+]
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,15 @@ class Machine:
     """In a cluster, those of the smallest node."""
     has_bfloat16: bool = False
     """Whether its CPUs are known to multiply `bfloat16` themselves."""
+
+
+def this_machine() -> Machine:
+    """Return what this process may use, within its affinity and any container's limits."""
+    limits = [file.read_text().strip() for file in _MEMORY_LIMITS if file.exists()]
+    memory = min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+    return Machine(
+        joblib.cpu_count(), torch.cuda.device_count(), memory, has_bfloat16=has_bfloat16()
+    )
 
 
 def _learners(config: SamplingConfig) -> int:

@@ -10,6 +10,8 @@ from procgen_kit.options import as_mapping, unquoted
 
 BUDGETS = ("timesteps_total", "time_total_s", "training_iteration")
 """The keys that tell how much of a run is left."""
+INTERRUPTED, BY_SCHEDULER, BY_CALLBACK = "interrupted", "scheduler", "on_train_result"
+"""What a result's `stop_reason` may be, beside a key of `stop`."""
 _COUNTS = ("timesteps_total", "training_iteration", "episodes_total")
 _MEANS = ("episode_reward_mean", "episode_reward_min", "episode_reward_max", "episode_len_mean")
 _KEYS: tuple[str, ...] = (*_COUNTS, "time_total_s", *_MEANS)

@@ -31,6 +31,8 @@ def stored_trial(name: str, experiment: Mapping[str, Any]) -> Trial:
 def as_first_released(trial: Trial) -> dict[str, Any]:
     """Return the trial as a dict, without the later options that behave as release 1 did."""
     experiment = trial.to_dict()
+    if "keep_best_checkpoint" not in trial.experiment.model_fields_set:
+        experiment["keep_best_checkpoint"] = False  # Its default then. It never changes a score.
     for options, section in _sections(experiment):
         for key, before in added_options(options).items():
             if key in section and section[key] == before:

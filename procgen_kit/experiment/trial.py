@@ -52,8 +52,8 @@ class Experiment(Options):
     """Write a checkpoint when `stop` is reached."""
     keep_checkpoints_num: PositiveInt | None = None
     """Keep only the newest so many. Null keeps all."""
-    keep_best_checkpoint: bool = False
-    """Beside those, keep the one with the highest `episode_reward_mean`."""
+    keep_best_checkpoint: bool = True
+    """Beside those, keep the weights with the best evaluation, or else the best training return."""
     checkpoint_buffers: bool = True
     """Save replay buffers in checkpoints. If false, a resumed run begins with empty ones."""
     upload_dir: str | None = None

@@ -11,12 +11,16 @@ from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.checkpoints.search import sound_checkpoints
 from procgen_kit.environments.audit import FORMAT_VERSION, MARKER, Audit
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.stop import reached
+from procgen_kit.experiment.stop import INTERRUPTED, reached
 from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.grading.rules import TRAINING_LEVELS, Rules, check_pool
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
-from procgen_kit.runs.keeper import INTERRUPTED
 from procgen_kit.submission.checks import check_starts_from_nothing
+
+_UNAUDITED = (
+    "its training was not seen by the audit, so the rules on steps and levels cannot be checked."
+    " It must train from nothing, on this machine, with this procgen-kit and its Procgen."
+)
 
 
 def begin_audit(parent: Path) -> None:
@@ -59,6 +63,7 @@ def checkpoint_to_score(run: RunFolder, game: str, rules: Rules) -> tuple[Checkp
 
     spent = []
     for checkpoint in sound_checkpoints(run.path, lambda _: None, POLICY):
+        _check_is_audited(run.path, audit, checkpoint)
         spent.append(_steps(audit, checkpoint))
         if spent[-1] <= rules.steps:
             return checkpoint, spent[-1]
@@ -76,6 +81,19 @@ def _check_experiment(experiment: Mapping[str, Any], rules: Rules) -> None:
     for key, budget in (("timesteps_total", rules.steps), ("time_total_s", rules.time_limit)):
         if (own := experiment["stop"].get(key, math.inf)) > budget:
             raise InputError(f"it ran with stop.{key} of {own:,}, over the budget of {budget:,}.")
+
+
+def _check_is_audited(run: Path, audit: Audit, checkpoint: Checkpoint) -> None:
+    marker = json.loads((run.parent / MARKER).read_bytes())
+    if marker["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{run.parent} has a newer format. Upgrade procgen-kit to read it.")
+    if run.name in marker["earlier_runs"]:
+        return
+    began_afresh = bool(audit.starts) and audit.starts[0][1] is None
+    # Not an exact match: the trainer also counts a step that fails, and a power cut loses spans.
+    counted = checkpoint.description.result["timesteps_total"]
+    if not began_afresh or audit.total_steps < counted / 2:
+        raise InputError(_UNAUDITED)
 
 
 def _steps(audit: Audit, checkpoint: Checkpoint) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from procgen_kit.environments.spaces import AgentSpace, examples
 from procgen_kit.errors import InputError
 from procgen_kit.learning.devices import IS_MODEL
+from procgen_kit.learning.distributions import Categorical
 from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
@@ -35,6 +36,18 @@ class Policy(nn.Module, ABC):
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         """Called instead of `act` if there is a state. It returns the next state as well."""
         raise NotImplementedError("a policy with an initial_state needs act_with_state")
+
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        """Return those fields of `procgen_kit.Inspection` that this policy can fill in."""
+        if state is None:
+            extras = self.act(observations, False)[1]
+        else:
+            extras = self.act_with_state(observations, state, False)[1]
+        found = {key: extras[key] for key in ("values", "action_parameters") if key in extras}
+        is_categorical = isinstance(getattr(self, "distribution", None), Categorical)
+        if is_categorical and "action_parameters" in found:
+            found["probabilities"] = found["action_parameters"].softmax(-1)
+        return found
 
     def prepare_rollout(self) -> None:
         """Called once the weights are loaded, if the policy is to be scored and not trained."""

@@ -1,10 +1,9 @@
 """How a file in the workspace gives a name to what it defines."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.options import Options
+from procgen_kit.plugins.objects import vectorized
 from procgen_kit.plugins.registry import FactoryT, register, registrar
 
 
@@ -39,10 +38,7 @@ def register_env(name: str, options: type[Options] = Options) -> Callable[[Facto
     """
 
     def decorate(factory: FactoryT) -> FactoryT:
-        def vectorize(values: Any, seeds: Sequence[int]) -> PythonEnvs:
-            return PythonEnvs(lambda: factory(values), seeds)
-
-        register("envs", name, vectorize, options, factory.__doc__)
+        register("envs", name, vectorized(factory), options, factory)
         return factory
 
     if not isinstance(name, str):

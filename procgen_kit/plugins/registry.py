@@ -1,10 +1,11 @@
 """Names for algorithms, models and envs. A file is imported only when its name is wanted."""
 
 import importlib
+import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -25,19 +26,46 @@ class Plugin:
     options: type[Options]
     file: Path | None = None
     summary: str = ""
+    source: Any = None
+    """What was decorated, where that is not `factory` itself."""
 
 
+OBJECT_PREFIX = "python/"
+"""It begins the name of a plug-in that was given as an object."""
+_objects: dict[tuple[Kind, str], Plugin] = {}
 _plugins: dict[tuple[Kind, str], Plugin] = {}
 _broken: dict[Path, str] = {}
 
 
-def use_workspace(folder: Path) -> None:
+def use_workspace(folder: str | os.PathLike[str]) -> None:
+    """Find algorithms, models, envs and callbacks in this folder, before the shipped ones."""
+    if not (folder := Path(folder).expanduser()).is_dir():
+        raise InputError(f"{folder}: there is no such folder, so it cannot be a workspace.")
     if workspace.activate(folder):
         _plugins.clear()
         _broken.clear()
 
 
-def register(kind: Kind, name: str, factory: Any, options: type[Options], doc: str | None) -> None:
+def ensure_workspace() -> None:
+    """Use the workspace around the current folder, unless one has been chosen."""
+    if not workspace.is_active():
+        workspace.activate(workspace.around(Path.cwd()))
+
+
+def define(objects: Mapping[tuple[Kind, str], Plugin]) -> None:
+    """Make these names mean these objects, until others are defined under them."""
+    _objects.update(
+        {key: each for key, each in objects.items() if key[1].startswith(OBJECT_PREFIX)}
+    )
+
+
+def registered(kind: Kind, source: Any) -> Plugin | None:
+    """Return the plug-in that a class or a function has been registered as, if any."""
+    own = (plugin for (its_kind, _), plugin in _plugins.items() if its_kind == kind)
+    return next((each for each in own if source in (each.factory, each.source)), None)
+
+
+def register(kind: Kind, name: str, factory: Any, options: type[Options], source: Any) -> None:
     """Add a plug-in. The user's replaces a default one; two of the user's are an error."""
     if not isinstance(name, str):
         raise TypeError('the decorator needs a name, as in @register_model("my_model")')
@@ -50,12 +78,13 @@ def register(kind: Kind, name: str, factory: Any, options: type[Options], doc: s
             raise InputError(f"'{name}' is also registered in {rival.file}. Rename one of them.")
         if workspace.is_users(rival.file):
             return
-    _plugins[kind, name] = Plugin(name, factory, options, file, (doc or "").partition("\n")[0])
+    summary = (source.__doc__ or "").partition("\n")[0]
+    _plugins[kind, name] = Plugin(name, factory, options, file, summary, source)
 
 
 def registrar(kind: Kind, name: str, options: type[Options]) -> Callable[[FactoryT], FactoryT]:
     def decorate(factory: FactoryT) -> FactoryT:
-        register(kind, name, factory, options, factory.__doc__)
+        register(kind, name, factory, options, factory)
         return factory
 
     if not isinstance(name, str):
@@ -64,6 +93,14 @@ def registrar(kind: Kind, name: str, options: type[Options]) -> Callable[[Factor
 
 
 def find(kind: Kind, name: str) -> Plugin | None:
+    if name.startswith(OBJECT_PREFIX):
+        if (kind, name) not in _objects:
+            raise InputError(
+                f"'{name}' was given to a Trainer as a Python object, and a checkpoint holds no"
+                " code. In Python, pass it again in `overrides`. For the commands, register it in"
+                f" the workspace's {kind}/ and train under that name."
+            )
+        return _objects[kind, name]
     declaration = re.compile(rf"register\w*\(\s*(name\s*=\s*)?[\"']{re.escape(name)}[\"']".encode())
     for module, file in _files(kind, declaration).items():
         if not _load(module, file):

@@ -59,6 +59,10 @@ def activate(folder: Path) -> bool:
     return True
 
 
+def is_active() -> bool:
+    return bool(_layers)
+
+
 def root() -> Path:
     return _layers[0]
 

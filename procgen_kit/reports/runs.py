@@ -13,12 +13,12 @@ from procgen_kit.checkpoints.checkpoint import FOLDER_NAME, POLICY, Checkpoint
 from procgen_kit.checkpoints.search import sound_checkpoints
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
+from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.grading.games import games, normalized
 from procgen_kit.grading.scoring import stored_score
 from procgen_kit.reports.published import openai_ppo
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
-from procgen_kit.runs.keeper import DISMISSED, INTERRUPTED
 from procgen_kit.runs.result_files import RESULTS, parse_results
 
 FINISHED = "finished"
@@ -186,7 +186,7 @@ def _state(run: ReportedRun, error: str | None, is_live: bool, bad_lines: int) -
         return "failed", redact(error).strip().rpartition("\n")[2][:300]
     if bad_lines and not is_live:
         return "half-written", f"{RESULTS} breaks off at line {len(run.results) + 1}."
-    if reason == DISMISSED:
+    if reason == BY_SCHEDULER:
         return "stopped early", "Its sweep's scheduler stopped it."
     if reason not in (None, INTERRUPTED):
         return FINISHED, ""

@@ -6,7 +6,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from procgen_kit.rllib.job import Job
-from procgen_kit.rllib.learner import DenseLearner, PolicyModule
+from procgen_kit.rllib.learner import DenseLearner, SpacesModule
 from procgen_kit.rllib.runner import DenseEnvRunner
 
 
@@ -49,7 +49,7 @@ class DenseConfig(AlgorithmConfig):
         return True
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
-        return RLModuleSpec(module_class=PolicyModule, model_config={"job": self.job})
+        return RLModuleSpec(module_class=SpacesModule, model_config={})
 
 
 def ray_amount(cpus: float) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.environments import audit
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.plugins.registry import use_workspace
 
@@ -25,5 +26,6 @@ class Job:
 
     def trial(self) -> Trial:
         """Also makes the workspace importable in this process."""
+        audit.join(Path(self.folder) if self.folder else None)
         use_workspace(Path(self.workspace))
         return resolve_trial(self.name, self.experiment)

@@ -23,12 +23,12 @@ def scheduler_for(runs: Sequence[Run], tell: Callable[[str], None]) -> Any:
     """`runs` share a scheduler or have none, and may include finished ones."""
     options = runs[0].trial.scheduler
     if isinstance(options, Asha):
-        return Halving(options, runs)
-    return Breeding(options, runs, tell) if isinstance(options, Population) else None
+        return RunASHA(options, runs)
+    return RunPBT(options, runs, tell) if isinstance(options, Population) else None
 
 
-class Halving(ASHAScheduler):
-    """Tune would kill a loser. Here it is asked to stop, so that it saves like any other trial."""
+class RunASHA(ASHAScheduler):
+    """ASHA that asks a losing trial to stop, where Tune would kill it before it has saved."""
 
     def __init__(self, options: Asha, runs: Sequence[Run]) -> None:
         limit = max(run.trial.stop[options.time_attr] for run in runs)
@@ -55,7 +55,7 @@ class Halving(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
         if self._loses(trial.config["folder"], result):
-            trial.temporary_state.ray_actor.dismiss.remote()
+            trial.temporary_state.ray_actor.stop_by_scheduler.remote()
         return TrialScheduler.CONTINUE
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
@@ -65,8 +65,8 @@ class Halving(ASHAScheduler):
         """No trial is left to be judged against its last result."""
 
 
-class Breeding(PopulationBasedTraining):
-    """A weak trial takes a strong one's state and values, but keeps its own folder and budget."""
+class RunPBT(PopulationBasedTraining):
+    """PBT in which a trial that exploits another keeps its own run directory, budget and clock."""
 
     def __init__(
         self, options: Population, runs: Sequence[Run], tell: Callable[[str], None]
@@ -89,6 +89,13 @@ class Breeding(PopulationBasedTraining):
             return TrialScheduler.CONTINUE
         return super().on_trial_result(tune_controller, trial, result)
 
+    def _exploit(self, tune_controller: Any, trial: Any, trial_to_clone: Any) -> None:
+        """Undo Tune's copying of the donor's times, which assumes that the counters move too."""
+        state = self._trial_state[trial]
+        own_times = state.last_perturbation_time, state.last_train_time
+        super()._exploit(tune_controller, trial, trial_to_clone)
+        state.last_perturbation_time, state.last_train_time = own_times
+
     def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, Any]:
         explored, operations = super()._get_new_config(trial, trial_to_clone)
         values = {key: explored["experiment"]["config"][key] for key in self._ranges}
@@ -103,7 +110,7 @@ class Breeding(PopulationBasedTraining):
             heir = own.with_values(values)
 
         folder, donor = trial.config["folder"], trial_to_clone.config["folder"]
-        iteration = ray.get(trial.temporary_state.ray_actor.keep.remote())
+        iteration = ray.get(trial.temporary_state.ray_actor.checkpoint_now.remote())
         bequeath(Path(donor), Path(folder))
         changes = ", ".join(f"{key}={value}" for key, value in values.items())
         self._tell(f"{self._labels[folder]} goes on from {self._labels[donor]}, with {changes}")

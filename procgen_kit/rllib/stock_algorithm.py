@@ -1,8 +1,10 @@
-"""One of RLlib's own algorithms as a kept run, with the kit's result keys and checkpoints."""
+"""One of RLlib's own algorithms as a trial, with the kit's results and checkpoints."""
 
 import functools
 import pickle
 import threading
+import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +18,15 @@ from procgen_kit import interruption
 from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError, located
+from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
-from procgen_kit.rllib.kept_run import KeptRun
 from procgen_kit.rllib.stock_config import stock_config
 from procgen_kit.rllib.stock_data import arrays_without_pickle
+from procgen_kit.rllib.trainable import RunAlgorithm
 from procgen_kit.sampling.episode_window import EpisodeWindow
+from procgen_kit.sampling.sampler import Sample
 from procgen_kit.seeding import random_state, set_random_state
+from procgen_kit.training.recorder import Recorder
 from procgen_kit.trees import to_tensors
 
 FILTER, STEPS = "observation_filter.", "steps_sampled"
@@ -31,11 +36,12 @@ _ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha")
 
 
 @functools.cache
-def kept(rllib_class: type) -> type:
+def as_trial(rllib_class: type) -> type:
+    """Return a subclass of one of RLlib's algorithms that writes a run directory."""
     return type(rllib_class.__name__, (StockRun, rllib_class), {})
 
 
-class StockRun(KeptRun):
+class StockRun(RunAlgorithm):
     @classmethod
     def rllib_config(cls, job: Job, timesteps: int) -> Any:
         return stock_config(job, timesteps)
@@ -45,33 +51,58 @@ class StockRun(KeptRun):
         """The runner takes a function as `env`, but Algorithm's own check would not."""
         return None, env
 
-    def setup(self, config: Any) -> None:
-        super().setup(config)
-        self._episodes = EpisodeWindow(self.trial.config.metrics_num_episodes_for_smoothing)
+    def start(self, **kwargs: Any) -> None:
+        trial, folder = self.trial, Path(self.job.folder)
+        self.recorder, checkpoint = Recorder.of_run(
+            trial, load_callbacks(), folder, self.job.storage
+        )
+        self._episodes = EpisodeWindow(trial.config.metrics_num_episodes_for_smoothing)
+        self.build_workers(self.recorder.timesteps, **kwargs)
+        if checkpoint:
+            self.load_snapshot(checkpoint.snapshot())
 
-    def step(self) -> dict[str, Any]:
-        before = self.timesteps
+    def run_iteration(self) -> dict[str, Any]:
+        interruption.allow_seconds(self.recorder.seconds_left)
+        self._iteration = self.recorder.iteration
+        return self.recorder.record(self._metrics(), self)
+
+    def checkpoint_now(self) -> int:
+        if self.recorder.writer:
+            self.recorder.writer.save(self)
+        return self.recorder.iteration
+
+    def _metrics(self) -> dict[str, Any]:
+        """Run one of RLlib's iterations, and count its steps and episodes as the kit does."""
+        began, timesteps, faults = time.monotonic(), 0, 0
         try:
             with register_optimizer_step_pre_hook(_stop_if_due):
-                result = super().step()
+                result = self.step()
         except interruption.Interrupted:  # From there, or from an env in this process.
             result = {}
         learners = result.get("learners", {})
         if self.env_runner_group:
             drained = self.env_runner_group.foreach_env_runner(_drain)
-            self.timesteps += sum(steps for steps, _ in drained)
-            self._episodes.add([outcome for _, outcomes in drained for outcome in outcomes])
+            timesteps = sum(sample.game_steps for sample in drained)
+            faults = sum(sample.env_faults for sample in drained)
+            self._episodes.add([outcome for sample in drained for outcome in sample.outcomes])
         else:  # Offline, the steps are those that were read.
-            self.timesteps += int(
-                learners.get("__all_modules__", {}).get("num_env_steps_trained", 0)
-            )
+            timesteps = int(learners.get("__all_modules__", {}).get("num_env_steps_trained", 0))
         if not all(weight.isfinite().all() for weight in self.policy_weights().values()):
             raise RunError(
-                f"the weights stopped being finite after {before:,} steps, and were not saved."
+                f"the weights stopped being finite after {self.recorder.timesteps:,} steps, and"
+                " were not saved."
             )
         ours = self._episodes.results()
         ours["env_runners"] = result.get("env_runners", {}) | ours["env_runners"]
-        return {**result, **ours, "timesteps_this_iter": self.timesteps - before}
+        return (
+            result
+            | ours
+            | {
+                "timesteps_this_iter": timesteps,
+                "env_faults_this_iter": faults,
+                "time_this_iter_s": time.monotonic() - began,
+            }
+        )
 
     def policy_weights(self) -> dict[str, Tensor]:
         state = self.learner_group.get_state(components="learner/rl_module")
@@ -83,9 +114,9 @@ class StockRun(KeptRun):
             statistics = RunningStat.from_state(connector.get_state()[None]["running_stats"][0])
             for name in ("num_pushes", "mean_array", "sum_sq_diff_array"):
                 weights[FILTER + name] = torch.tensor(getattr(statistics, name))
-        return weights | {STEPS: torch.tensor(self.timesteps)}
+        return weights | {STEPS: torch.tensor(self.recorder.timesteps)}
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, with_buffers: bool) -> Snapshot:
         (adapted, *_) = self.learner_group.foreach_learner(_adapted_values)
         state = {
             "rllib": pickle.dumps(self.get_state(), protocol=5),
@@ -93,7 +124,7 @@ class StockRun(KeptRun):
             "episodes": self._episodes.state_dict(),
             "random": random_state(),
         }
-        buffer = self.local_replay_buffer if self.trial.experiment.checkpoint_buffers else None
+        buffer = self.local_replay_buffer if with_buffers else None
         buffers = {} if buffer is None else {"replay": buffer.get_state()}
         return Snapshot(self.policy_weights(), state, buffers)
 
@@ -116,8 +147,8 @@ def _stop_if_due(*_: object) -> None:
         interruption.check()
 
 
-def _drain(runner: Any) -> Any:
-    return runner.env.unwrapped.drain() if runner.env else (0, [])
+def _drain(runner: Any) -> Sample:
+    return runner.env.unwrapped.drain() if runner.env else Sample()
 
 
 def _adapted_values(learner: Any) -> dict[str, Tensor]:

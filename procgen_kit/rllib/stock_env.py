@@ -15,6 +15,7 @@ from procgen_kit.environments.spaces import is_image
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.sampling.player import Outcome, Table
+from procgen_kit.sampling.sampler import Sample
 from procgen_kit.seeding import derive_seed
 from procgen_kit.trees import Tree, take, tree_map
 
@@ -43,7 +44,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         self._guard: FaultGuard | None = None
         self._ended = np.zeros(num_envs, bool)
         self._outcomes: list[Outcome] = []
-        self._reported = self._pool_steps = 0
+        self._reported = self._reported_faults = self._pool_steps = 0
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if self.table is None:  # Only now does RLlib tell the runner's seed.
@@ -75,17 +76,19 @@ class StockEnv(VectorEnv[Any, Any, Any]):
             if finished := table.outcomes(ended):
                 self._outcomes += finished
                 if self._guard:
-                    self._guard.note_finished_episode()
+                    self._guard.note_finished_episodes(len(finished))
         self._ended = terminated | truncated
         self._pool_steps += pools.all_steps.total - before
         return self._observations(table), rewards, terminated, truncated, {}
 
-    def drain(self) -> tuple[int, list[Outcome]]:
-        """The game steps played, and the episodes finished, since the last call."""
+    def drain(self) -> Sample:
+        """Return the game steps, finished episodes and env faults since the last call."""
         total = max(self.table.env._meter.total, self._pool_steps) if self.table else 0
         steps, self._reported = total - self._reported, total
         outcomes, self._outcomes = self._outcomes, []
-        return steps, outcomes
+        so_far = self._guard.faults if self._guard else 0
+        faults, self._reported_faults = so_far - self._reported_faults, so_far
+        return Sample(None, steps, outcomes, faults)
 
     def close_extras(self, **kwargs: Any) -> None:
         if self.table:

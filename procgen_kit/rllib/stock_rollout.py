@@ -51,4 +51,4 @@ class StockPlayer:
                 self.runner.sample(num_episodes=1, explore=self._explore)
             self.runner.get_metrics()  # Otherwise the runner keeps every episode.
             filming.finish(number)
-            yield from self._env.drain()[1]
+            yield from self._env.drain().outcomes

@@ -19,8 +19,8 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
-from procgen_kit.rllib.kept_run import FAILURE
 from procgen_kit.rllib.schedulers import scheduler_for
+from procgen_kit.rllib.trainable import FAILURE
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
 from procgen_kit.runtime.signals import Signals
@@ -152,6 +152,6 @@ def run_trials(
 def _trainable(trial: Trial) -> type:
     if not trial.config.is_stock:
         return DenseAlgorithm
-    from procgen_kit.rllib.stock_algorithm import kept
+    from procgen_kit.rllib.stock_algorithm import as_trial
 
-    return kept(trial.algorithm.rllib_class)  # type: ignore[attr-defined]
+    return as_trial(trial.algorithm.rllib_class)  # type: ignore[attr-defined]

@@ -24,6 +24,7 @@ _SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "en
 _SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "player", "cuda_graphs"}
 _SHAPING_KEYS |= {"input", "held_out", "horizon", "encoder_from", "policy_from"}
 _SHAPING_KEYS |= {"reward_uses_actions", "normalize_actions", "clip_actions", "input_memory_gb"}
+_SHAPING_KEYS |= {"allow_jpeg_input"}
 
 
 def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:

@@ -61,7 +61,7 @@ def checkpoint_to_restore(trial: Trial, warn: Warn) -> Checkpoint | None:
     return restore.source if restore else None
 
 
-def plan_restore(trial: Trial, warn: Warn) -> Restore | None:
+def plan_restore(trial: Trial, warn: Warn, may_be_finished: bool = False) -> Restore | None:
     """Find the trial's `restore` with the settings that it needs. Refuse one that does not fit."""
     if trial.experiment.restore is None:
         return None
@@ -70,7 +70,7 @@ def plan_restore(trial: Trial, warn: Warn) -> Restore | None:
         source.verify()
         if (run := source.description.experiment["run"]) != trial.experiment.run:
             raise InputError(f"{source.folder} was trained by {run}, not {trial.experiment.run}.")
-        if key := reached(trial.stop, source.description.result):
+        if not may_be_finished and (key := reached(trial.stop, source.description.result)):
             raise InputError(f"{source.folder} has already reached stop.{key}. Raise it.")
         stored = _stored(source, trial)
         fixed = _fixed_keys(stored, trial, source)

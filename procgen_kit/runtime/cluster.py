@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.machine import Machine
+from procgen_kit.experiment.machine import Machine, this_machine
 from procgen_kit.plugins import workspace
 from procgen_kit.runtime.settings import worker_settings
-from procgen_kit.runtime.startup import keeping_our_signals, this_machine
+from procgen_kit.runtime.startup import keeping_our_signals
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ _ALWAYS = {
     "RLLIB_TEST_NO_TF_IMPORT": "1",  # RLlib would load TensorFlow in every process if it could.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Only some results have an evaluation.
 }
 _LOOPBACK_ONLY = {
     # Despite its name, this is what keeps every listener on loopback, on Linux too.

@@ -1,7 +1,9 @@
 """SIGINT and SIGTERM as a request to save and stop."""
 
 import signal
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -14,9 +16,13 @@ class Signals:
 
     received: int | None = None
 
+    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        self._on_signal = on_signal
+
     def __enter__(self) -> "Signals":
-        self._previous = {number: signal.getsignal(number) for number in _HANDLED}
-        if self._previous[signal.SIGHUP] == signal.SIG_IGN:  # Under nohup.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._previous = {number: signal.getsignal(number) for number in _HANDLED if is_main}
+        if self._previous.get(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
             del self._previous[signal.SIGHUP]
         for number in self._previous:
             signal.signal(number, self._handle)
@@ -29,5 +35,6 @@ class Signals:
     def _handle(self, number: int, frame: Any) -> None:
         if self.received is None:
             self.received, self._time = number, time.monotonic()
+            self._on_signal()
         elif time.monotonic() - self._time > _SECONDS_OF_ECHO:
             raise SystemExit(128 + number)

@@ -19,21 +19,6 @@ import psutil
 from procgen_kit.experiment.machine import Machine
 
 
-def this_machine() -> Machine:
-    """What this process may use, within any container's quota. Starts nothing."""
-    import torch
-    from ray._common.utils import get_system_memory
-    from ray._private.utils import get_num_cpus
-
-    from procgen_kit.cpu import has_bfloat16
-
-    cpus = get_num_cpus()
-    if hasattr(os, "sched_getaffinity"):
-        cpus = min(cpus, len(os.sched_getaffinity(0)))
-    gpus, memory = torch.cuda.device_count(), get_system_memory()
-    return Machine(max(1, int(cpus)), gpus, memory, has_bfloat16=has_bfloat16())
-
-
 def object_store_room() -> int:
     """Ray refuses a store that exceeds the free memory, or the shared memory that backs it."""
     shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf

@@ -11,6 +11,7 @@ from typing import Any
 from ray.experimental import internal_kv
 
 from procgen_kit import interruption
+from procgen_kit.environments.faults import exit_when_an_env_is_stuck
 
 _POLL_SECONDS = 0.2
 
@@ -44,5 +45,6 @@ def join_launch(launch: str) -> None:
             sys.__unraisablehook__(event)
 
     silence_ray()
+    exit_when_an_env_is_stuck()
     sys.unraisablehook = report_unraisable
     threading.Thread(target=watch, name="interruption", daemon=True).start()

@@ -30,9 +30,11 @@ class EpisodeWindow:
                 custom[name].append(value)
             for name, value in (outcome.agent_returns or {}).items():
                 agents[name].append(value)
+        newest = self._outcomes[len(self._outcomes) - self._new :]
         each = {name: statistics.fmean(values) for name, values in agents.items()}
         return {
             **{f"episode_reward_{kind}": value for kind, value in returns.items()},
+            "episode_reward_mean_this_iter": _summary([o.total_reward for o in newest])["mean"],
             "episode_len_mean": length,
             "episodes_this_iter": self._new,
             "episodes_total": self._total,

@@ -115,7 +115,7 @@ class Sampler:
         finished = self.player.outcomes(ended)
         outcomes += finished
         if finished and self._guard:
-            self._guard.note_finished_episode()
+            self._guard.note_finished_episodes(len(finished))
 
     def _fill(self, steps: int, outcomes: list[Outcome]) -> None:
         player, meter = self.player, self.player.env._meter

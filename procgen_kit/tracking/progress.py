@@ -49,9 +49,10 @@ class _Pace:
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console, verbosity: int) -> None:
+    def __init__(self, console: Console, verbosity: int, is_live: bool = True) -> None:
         """At verbosity 1 each result gets a line, and at 2 it is printed whole."""
         self._console, self._verbosity = console, verbosity
+        self._is_live = is_live and console.is_terminal
         self._trials: dict[str, tuple[str, TaskID, _Pace]] = {}
         self._progress = Progress(
             SpinnerColumn(),
@@ -60,7 +61,7 @@ class ProgressDisplay:
             TextColumn("{task.fields[status]}", markup=False),
             console=console,
             refresh_per_second=2,
-            disable=not console.is_terminal,
+            disable=not self._is_live,
         )
 
     def __enter__(self) -> "ProgressDisplay":
@@ -68,7 +69,7 @@ class ProgressDisplay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_terminal:
+        if self._is_live:
             self._progress.stop()
 
     def add(self, key: str, label: str, stop: Mapping[str, float]) -> None:
@@ -82,7 +83,7 @@ class ProgressDisplay:
             task, status=status, completed=done, total=None if done is None else 1
         )
         is_due = result["done"] or time.monotonic() - pace.printed >= _SECONDS_BETWEEN_LINES
-        if self._verbosity or (is_due and not self._console.is_terminal):
+        if self._verbosity or (is_due and not self._is_live):
             pace.printed = time.monotonic()
             self._console.print(f"{label}  {status}".strip())
         if self._verbosity > 1:

@@ -100,15 +100,27 @@ def test_ppo(space, normalize, monkeypatch):
         "PPO",
         space,
         **{"lr": LR, "gamma": GAMMA, "lambda": 0.8, "adam_epsilon": 1e-5, "grad_clip": 0.5},
-        train_batch_size=STEPS, minibatch_size=STEPS, num_epochs=UPDATES,
-        clip_param=0.1, vf_clip_param=None, vf_loss_coeff=0.7, entropy_coeff=0.05,
-        kl_coeff=0, normalize_advantages=normalize,
+        train_batch_size=STEPS,
+        minibatch_size=STEPS,
+        num_epochs=UPDATES,
+        clip_param=0.1,
+        vf_clip_param=None,
+        vf_loss_coeff=0.7,
+        entropy_coeff=0.05,
+        kl_coeff=0,
+        normalize_advantages=normalize,
     )
     peer = make_peer(
         sb3.PPO,
         space,
-        gae_lambda=0.8, n_steps=STEPS, batch_size=STEPS, n_epochs=UPDATES,
-        clip_range=0.1, vf_coef=0.7, ent_coef=0.05, normalize_advantage=normalize,
+        gae_lambda=0.8,
+        n_steps=STEPS,
+        batch_size=STEPS,
+        n_epochs=UPDATES,
+        clip_range=0.1,
+        vf_coef=0.7,
+        ent_coef=0.05,
+        normalize_advantage=normalize,
     )
     metrics = learn_on_policy(algorithm, peer)
     assert metrics["clip_fraction"] > 0.1
@@ -128,7 +140,8 @@ def test_a2c(space):
         "A2C",
         space,
         **{"lr": LR, "gamma": GAMMA, "lambda": 0.8, "adam_epsilon": 1e-5, "grad_clip": 100},
-        vf_loss_coeff=0.6, entropy_coeff=0.05,
+        vf_loss_coeff=0.6,
+        entropy_coeff=0.05,
     )
     # The kit's coefficient weighs half the squared error, and the peer's the whole.
     options = {"gae_lambda": 0.8, "n_steps": STEPS, "vf_coef": 0.3, "ent_coef": 0.05}

@@ -1,4 +1,4 @@
-"""How remote learners find each other. Ray Train's own way listens on every interface."""
+"""The process group of remote learners. Ray Train's own would listen on every interface."""
 
 import contextlib
 import socket
@@ -15,14 +15,14 @@ from torch._C._distributed_c10d import TCPStore
 _listeners: list[socket.socket] = []
 
 
-def private_meetings(config: Any) -> contextlib.AbstractContextManager[object]:
-    """Learner groups that are built within the block meet on one node's Ray address only."""
-    meeting = _Meeting("nccl" if config.num_gpus_per_learner == 1 else "gloo")
-    return mock.patch.object(learner_group, "_get_backend_config", return_value=meeting)
+def private_process_groups(config: Any) -> contextlib.AbstractContextManager[object]:
+    """Make learner groups that are built within the block listen on one Ray address only."""
+    group = _ProcessGroupConfig("nccl" if config.num_gpus_per_learner == 1 else "gloo")
+    return mock.patch.object(learner_group, "_get_backend_config", return_value=group)
 
 
 @dataclass
-class _Meeting(BackendConfig):
+class _ProcessGroupConfig(BackendConfig):
     transport: str
 
     @property
@@ -31,11 +31,11 @@ class _Meeting(BackendConfig):
 
 
 class _Backend(Backend):
-    def on_start(self, workers: Any, meeting: _Meeting) -> None:
+    def on_start(self, workers: Any, group: _ProcessGroupConfig) -> None:
         if (count := len(workers)) > 1:
             address = workers.execute_single(0, _listen)
-            arguments = (*address, meeting.transport, count)
-            ray.get([workers.execute_single_async(i, _meet, *arguments, i) for i in range(count)])
+            arguments = (*address, group.transport, count)
+            ray.get([workers.execute_single_async(i, _join, *arguments, i) for i in range(count)])
 
 
 def _listen() -> tuple[str, int]:
@@ -44,7 +44,7 @@ def _listen() -> tuple[str, int]:
     return host, _listeners[0].getsockname()[1]
 
 
-def _meet(host: str, port: int, transport: str, count: int, rank: int) -> None:
+def _join(host: str, port: int, transport: str, count: int, rank: int) -> None:
     listener = None if rank else _listeners.pop().detach()
     store = TCPStore(host, port, count, not rank, master_listen_fd=listener)
     distributed.init_process_group(transport, store=store, rank=rank, world_size=count)

@@ -1,0 +1,56 @@
+"""Scoring an agent from Python."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from procgen_kit.errors import InputError
+from procgen_kit.evaluation.agent import Agent
+from procgen_kit.evaluation.rollout import Rollout, summarize
+from procgen_kit.seeding import fresh_seed, preserving_random_state
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The score of some whole episodes, with the keys of `rollout --json` as attributes."""
+
+    episodes: list[dict[str, Any]]
+    """Each has its `return`, `length` and `level_seed`."""
+    mean_return: float
+    mean_return_standard_error: float | None
+    normalized_return: float | None
+    """None for an env with no agreed range of returns."""
+    normalized_return_standard_error: float | None
+    seed: int
+
+    def __repr__(self) -> str:
+        return (
+            f"Evaluation({len(self.episodes)} episodes, mean_return={self.mean_return},"
+            f" normalized_return={self.normalized_return})"
+        )
+
+
+def evaluate(
+    agent: Agent,
+    episodes: int = 100,
+    seed: int | None = None,
+    *,
+    deterministic: bool = False,
+    env_config: dict[str, Any] | None = None,
+) -> Evaluation:
+    """Play whole episodes as `procgen-kit rollout` does: on Procgen, on all levels.
+
+    Args:
+        agent: From `load_agent` or `Trainer.agent`.
+        episodes: How many to play.
+        seed: Decides the levels and the actions. By default it is drawn afresh.
+        deterministic: Take the most likely actions.
+        env_config: Changes to the env's options.
+    """
+    if type(episodes) is not int or episodes < 1:
+        raise InputError(f"episodes: should be a whole number above 0, but is {episodes!r}.")
+    seed = fresh_seed() if seed is None else seed
+    trial = agent.trial(env_config=env_config or {}, **{"explore": False} if deterministic else {})
+    with preserving_random_state():
+        rollout = Rollout(trial, agent.weights(), episodes, seed, agent.device)
+        outcomes = list(rollout.play())
+    return Evaluation(**summarize(outcomes, rollout.env.score_range), seed=seed)

@@ -1,0 +1,69 @@
+"""An env, a model or an algorithm that is given as a Python object where a name would stand."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from procgen_kit.environments.python_envs import PythonEnvs
+from procgen_kit.errors import InputError
+from procgen_kit.options import AnyOptions, Options
+from procgen_kit.plugins import registry
+from procgen_kit.plugins.registry import Kind, Plugin
+
+Objects = dict[tuple[Kind, str], Plugin]
+_KINDS: dict[str, Kind] = {"env": "envs", "run": "algorithms", "custom_model": "models"}
+
+
+def with_names(values: Mapping[str, Any], objects: Objects) -> dict[str, Any]:
+    """Return `values` with a name in the place of each object, which is added to `objects`.
+
+    The keys of `values` may be dotted paths.
+    """
+    named = dict(values)
+    for key, value in values.items():
+        kind = _KINDS.get(str(key).rpartition(".")[2])
+        if isinstance(value, Mapping):
+            if not str(key).endswith(("env_config", "custom_model_config")):
+                named[key] = with_names(value, objects)
+        elif kind and not isinstance(value, str | None):
+            plugin = registry.registered(kind, value) or _as_plugin(kind, key, value)
+            named[key], objects[kind, plugin.name] = plugin.name, plugin
+    return named
+
+
+def _as_plugin(kind: Kind, key: str, source: Any) -> Plugin:
+    if not callable(source) or (hasattr(source, "state_dict") and not isinstance(source, type)):
+        raise InputError(
+            f"{key}: should be a name, a class or a function that makes one, since the kit builds"
+            f" several. It is an instance of {type(source).__name__}."
+        )
+    name = registry.OBJECT_PREFIX + getattr(source, "__name__", type(source).__name__)
+    if kind == "algorithms":
+        return Plugin(name, source, Options)
+    parameters = inspect.signature(source).parameters.values()
+    required = [
+        each.name
+        for each in parameters
+        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    at = 1 if kind == "models" else 0  # A model's first argument is the observation space.
+    if len(required) <= at:
+        return Plugin(name, _with_keywords(kind, source), AnyOptions)
+    hints = typing.get_type_hints(source.__init__ if isinstance(source, type) else source)
+    hint = hints.get(required[at])
+    options = hint if isinstance(hint, type) and issubclass(hint, Options) else AnyOptions
+    is_one_env = kind == "envs" and len(required) == 1
+    return Plugin(name, vectorized(source) if is_one_env else source, options)
+
+
+def vectorized(factory: Callable[[Any], Any]) -> Callable[[Any, Sequence[int]], PythonEnvs]:
+    """Turn `factory(options)`, which makes one env, into a factory of vector envs."""
+    return lambda options, seeds: PythonEnvs(lambda: factory(options), seeds)
+
+
+def _with_keywords(kind: Kind, source: Any) -> Callable[..., Any]:
+    """Pass the keys of `env_config` or `custom_model_config` as keyword arguments."""
+    if kind == "envs":
+        return vectorized(lambda options: source(**options.model_dump()))
+    return lambda space, options: source(space, **options.model_dump())

@@ -1,0 +1,285 @@
+"""The `Trainer`: a trial that trains in this process."""
+
+import contextlib
+import os
+import secrets
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from procgen_kit import cpu, interruption
+from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
+from procgen_kit.checkpoints.search import find_checkpoint, numbered
+from procgen_kit.environments import audit
+from procgen_kit.errors import InputError, RunError, print_notice
+from procgen_kit.evaluation.agent import Agent
+from procgen_kit.experiment.from_python import trial_from_python
+from procgen_kit.experiment.machine import this_machine
+from procgen_kit.experiment.stop import INTERRUPTED, reached
+from procgen_kit.experiment.stored import adopted, stored_trial
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.learning.algorithm import Algorithm
+from procgen_kit.plugins import registry
+from procgen_kit.plugins.objects import Objects, with_names
+from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.planning import plan_runs
+from procgen_kit.runs.preflight import prepare
+from procgen_kit.runs.restore import plan_restore
+from procgen_kit.runtime.signals import Signals
+from procgen_kit.sampling.callbacks import Callbacks
+from procgen_kit.seeding import fresh_seed
+from procgen_kit.training.env_runner import EnvRunners
+from procgen_kit.training.learner import Learners
+from procgen_kit.training.loop import TrainingLoop
+from procgen_kit.training.process_state import ProcessState
+from procgen_kit.training.recorder import Recorder
+
+PathLike = str | os.PathLike[str]
+
+
+class Trainer:
+    """Trains one experiment in this process, as `procgen-kit train` would.
+
+    Args:
+        experiment: An experiment file, or a dict with `env`, `run`, `stop` and `config`. A class
+            or a function may stand for the name of an env, an algorithm or a model.
+        overrides: Dotted keys and their values, as `--set` takes them.
+        seed: Decides the weights, actions and levels. By default, `config.seed` or a fresh one.
+        local_dir: Where to make a run directory. Without one, only `save` writes anything.
+        upload_dir: A storage URI that gets a copy of the run directory.
+        resume: Go on with this experiment's newest run in `local_dir`.
+        callbacks: By default, those in the workspace's callbacks.py.
+    """
+
+    def __init__(
+        self,
+        experiment: PathLike | Mapping[str, Any],
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        local_dir: PathLike | None = None,
+        upload_dir: str | None = None,
+        resume: bool = False,
+        callbacks: Callbacks | None = None,
+    ) -> None:
+        requested, objects = trial_from_python(experiment, overrides or {}, seed)
+        require_no_ray(requested)
+        destination = Destination(local_dir and os.fspath(local_dir), upload_dir, resume, False)
+        with self._setting_up(objects):
+            machine = this_machine()
+            cpu.configure(cpu.thread_counts()[0] or min(cpu.threads(), machine.cpus))
+            (trial,) = prepare([requested], machine)
+            for text in trial.notices:
+                print_notice(text)
+            own = requested.experiment
+            if local_dir or upload_dir or own.local_dir or own.upload_dir:
+                self._start_run(requested, trial, destination, callbacks or load_callbacks())
+            elif resume:
+                raise InputError("resume: needs the local_dir that holds the run.")
+            else:
+                self._start_in_memory(requested, trial, callbacks or load_callbacks())
+
+    @classmethod
+    def restore(
+        cls, path: PathLike, *, overrides: Mapping[str, Any] | None = None, **options: Any
+    ) -> Self:
+        """Go on from a checkpoint, with its settings, its counters and its optimiser's state.
+
+        Args:
+            path: A checkpoint, or a folder above some for the newest.
+            overrides: Changes, such as a later `stop`, or the objects that it was trained with.
+            **options: The other arguments of `Trainer`.
+        """
+        registry.ensure_workspace()
+        checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
+        with_names(overrides or {}, objects)
+        registry.define(objects)
+        stored = stored_trial(checkpoint.description.name, checkpoint.description.experiment)
+        alone = {"restore": checkpoint.folder, "scheduler": None}
+        values = (
+            stored.for_given_weights().to_dict() | alone | {"local_dir": None, "upload_dir": None}
+        )
+        return cls({stored.name: values}, overrides=overrides, **options)
+
+    @classmethod
+    def of_run(
+        cls,
+        trial: Trial,
+        folder: Path,
+        storage: str | None,
+        runners: EnvRunners | None = None,
+        learners: Learners | None = None,
+        exploit: Callable[[Snapshot, int], Snapshot] = lambda snapshot, iteration: snapshot,
+    ) -> Self:
+        """Train in a run directory that the command has planned, with any remote workers.
+
+        `exploit` may replace the state that is resumed, for population-based training.
+        """
+        trainer, callbacks = cls.__new__(cls), load_callbacks()
+        with trainer._setting_up({}):
+            recorder, checkpoint = Recorder.of_run(trial, callbacks, folder, storage)
+            trainer._start(TrainingLoop(trial, callbacks, recorder, runners, learners), folder)
+            if checkpoint:
+                trainer.loop.load_snapshot(exploit(checkpoint.snapshot(), recorder.iteration))
+        return trainer
+
+    @property
+    def algorithm(self) -> Algorithm[Any, Any]:
+        """The live algorithm, with its `config`, `policy` and optimisers."""
+        return self.loop.learners.call(lambda learner: learner.algorithm)
+
+    @property
+    def agent(self) -> Agent:
+        """A copy of the policy as it is now, with `evaluation_config` applied."""
+        with ProcessState(self._objects).active():
+            return Agent(self.loop.trial, self.loop.policy_weights(), objects=self._objects)
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has reached its `stop`."""
+        return self._is_finished or bool(reached(self.loop.trial.stop, self._recorder.last_result))
+
+    def step(self) -> dict[str, Any]:
+        """Sample and learn for one iteration, and return its result: a line of result.json."""
+        if self.done:
+            raise RunError("this run has reached its `stop`. Raise that to train more.")
+        with self._running():
+            result = self.loop.step()
+        self._is_finished = result["stop_reason"] not in (None, INTERRUPTED)
+        return result
+
+    def train(self) -> dict[str, Any]:
+        """Train until `stop`, and return the last result.
+
+        SIGINT or SIGTERM ends the iteration early and checkpoints the run directory. The signal
+        then takes its usual course, so Ctrl-C raises `KeyboardInterrupt`. Call it again to go on.
+        """
+        try:
+            with Signals(interruption.request) as signals:
+                while not self.done and not self.step()["done"]:
+                    pass
+        finally:
+            interruption.withdraw()
+        if signals.received:
+            signal.raise_signal(signals.received)
+        return dict(self._recorder.last_result)
+
+    def save(self, folder: PathLike) -> Path:
+        """Write a checkpoint below `folder`, and return its path. Nothing is overwritten."""
+        parent, recorder, trial = (
+            Path(folder).expanduser().absolute(),
+            self._recorder,
+            self.loop.trial,
+        )
+        name = f"checkpoint_{recorder.iteration:06d}"
+        if parent.is_dir() and any(earlier.name >= name for earlier in numbered(parent)):
+            parent /= f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+        parent.mkdir(parents=True, exist_ok=True)
+        result = {"training_iteration": 0, "timesteps_total": 0} | recorder.last_result
+        with self._running():
+            snapshot = self.loop.snapshot(trial.experiment.checkpoint_buffers)
+            write_checkpoint(parent / name, trial.name, trial.to_dict(), result, snapshot)
+        return parent / name
+
+    def checkpoint(self) -> None:
+        """Checkpoint the run directory now, unless the latest iteration has a checkpoint."""
+        if self._recorder.writer and self._recorder.iteration:
+            with self._running():
+                self._recorder.writer.save(self.loop)
+
+    def close(self) -> None:
+        """Checkpoint an unfinished run directory, and release it and the envs."""
+        with self._resources:
+            if self._is_intact and not self.done:
+                self.checkpoint()
+            self._is_intact = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _recorder(self) -> Recorder:
+        return self.loop.recorder
+
+    @contextlib.contextmanager
+    def _setting_up(self, objects: Objects) -> Iterator[None]:
+        self._objects, self._state = objects, ProcessState(objects)
+        self._is_finished, self._is_intact = False, True
+        with contextlib.ExitStack() as self._resources, self._state.active():
+            yield
+            self._resources = self._resources.pop_all()
+        self._idle_since = time.monotonic()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Count only this time as the trial's, and never checkpoint after a failed update."""
+        self._recorder.discount(time.monotonic() - self._idle_since)
+        was_intact, self._is_intact = self._is_intact, False
+        try:
+            with self._state.active():
+                yield
+            self._is_intact = was_intact
+        finally:
+            self._idle_since = time.monotonic()
+
+    def _start(self, loop: TrainingLoop, folder: Path | None) -> None:
+        self.loop, self.run_dir = loop, folder
+        self._resources.callback(loop.runners.close)
+        if loop.recorder.writer:
+            self._resources.callback(loop.recorder.writer.close)
+            self._resources.callback(audit.join, None)
+
+    def _start_run(
+        self, requested: Trial, trial: Trial, destination: Destination, callbacks: Callbacks
+    ) -> None:
+        (run,) = plan_runs([requested], [trial], destination, print_notice, self._resources)
+        if run.is_finished:
+            if not run.resumes:
+                raise InputError(f"{run.folder} has finished, and has no checkpoint to load.")
+            self._start_from(run.resumes, run.trial.for_given_weights(), callbacks, run.folder)
+            self._is_finished = True
+            return
+        recorder, checkpoint = Recorder.of_run(run.trial, callbacks, run.folder, run.storage)
+        self._start(TrainingLoop(run.trial, callbacks, recorder), run.folder)
+        if checkpoint:
+            self.loop.load_snapshot(checkpoint.snapshot())
+
+    def _start_in_memory(self, requested: Trial, trial: Trial, callbacks: Callbacks) -> None:
+        if trial.experiment.checkpoint_freq:
+            print_notice("checkpoint_freq has no effect without a local_dir.")
+        if restore := plan_restore(requested, print_notice, may_be_finished=True):
+            trial = adopted(trial, requested, restore.settings)
+        if trial.config.seed is None:
+            trial = trial.with_config(seed=fresh_seed())
+        self._start_from(restore.source if restore else None, trial, callbacks, None)
+
+    def _start_from(
+        self, checkpoint: Checkpoint | None, trial: Trial, callbacks: Callbacks, folder: Path | None
+    ) -> None:
+        last_result = checkpoint.description.result if checkpoint else {}
+        recorder = Recorder(trial, callbacks, last_result, None)
+        self._start(TrainingLoop(trial, callbacks, recorder), folder)
+        if checkpoint:
+            self.loop.load_snapshot(checkpoint.snapshot())
+
+
+def require_no_ray(trial: Trial) -> None:
+    """Raise an InputError that names whatever in `trial` cannot run in one process."""
+    config = trial.config
+    needs = {
+        f"run: {trial.experiment.run} is RLlib's own algorithm": config.is_stock,
+        "scheduler is set": trial.experiment.scheduler,
+        "config.num_env_runners is not 0": config.num_env_runners,
+        "config.num_learners is not 0": getattr(config, "num_learners", 0),
+    }
+    if causes := [cause for cause, holds in needs.items() if holds]:
+        raise InputError(
+            f"{trial.name}: {', and '.join(causes)}, which needs Ray. Change that, or run"
+            " `procgen-kit train` without --in-process."
+        )
