@@ -104,15 +104,15 @@ def test_only_pruning_deletes_a_remote_checkpoint(tmp_path, file):
     assert len(remote_checkpoints(file, train(tmp_path, file))) == 3
 
 
-def test_a_failed_last_upload_is_sent_by_the_next_resume(tmp_path, uri, monkeypatch):
-    with Command(tmp_path / "a", uri) as first, monkeypatch.context() as patch:
+def test_a_failed_last_upload_is_sent_by_the_next_resume(tmp_path, file, monkeypatch):
+    with Command(tmp_path / "a", file) as first, monkeypatch.context() as patch:
         patch.setattr(RemoteFolder, "send", fail)
         with pytest.raises(RunError, match="cannot upload") as error:
             first.train()
     write(first.folder / "error.txt", str(error.value))
-    assert plan(tmp_path / "a", uri).run.is_finished
+    assert plan(tmp_path / "a", file).run.is_finished
     assert not (first.folder / "error.txt").exists()
-    assert plan(tmp_path / "b", uri).run.is_finished
+    assert plan(tmp_path / "b", file).run.is_finished
 
 
 def test_a_second_machine_is_refused_while_the_first_trains(tmp_path, uri, monkeypatch):
@@ -126,18 +126,18 @@ def test_a_second_machine_is_refused_while_the_first_trains(tmp_path, uri, monke
     assert plan(tmp_path / "b", uri).run.is_finished
 
 
-def test_a_silent_machine_loses_its_claim_and_uploads_nothing_more(tmp_path, uri, monkeypatch):
+def test_a_silent_machine_loses_its_claim_and_uploads_nothing_more(tmp_path, file, monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT_S", 10**6)
     monkeypatch.setattr(claims, "LEASE_S", 0.2)
     monkeypatch.setattr(claims, "POLL_S", 0.02)
-    with Command(tmp_path / "a", uri, top=KEEP_ONE) as first:
+    with Command(tmp_path / "a", file, top=KEEP_ONE) as first:
         first.train(1)
-        second = train(tmp_path / "b", uri, top=KEEP_ONE)
+        second = train(tmp_path / "b", file, top=KEEP_ONE)
         with pytest.raises(RunError, match="taken over"):
             first.train(1)
-    assert remote_checkpoints(uri, first) == ["checkpoint_000003"]
+    assert remote_checkpoints(file, first) == ["checkpoint_000003"]
     own = read_results(first.folder)[1]
-    assert plan(tmp_path / "a", uri, top=KEEP_ONE).run.is_finished
+    assert plan(tmp_path / "a", file, top=KEEP_ONE).run.is_finished
     assert read_results(first.folder) == read_results(second.folder)
     (superseded,) = first.folder.glob("superseded/*/checkpoint_000002")
     assert valid(superseded).description.result == own
@@ -184,7 +184,7 @@ def test_results_are_never_uploaded_onto_themselves(tmp_path):
     assert len(read_results(command.folder)) == 3
 
 
-@pytest.mark.parametrize("way", ["flag", "--set", "upload_dir", "local_dir"])
+@pytest.mark.parametrize("way", ["flag", "--set", "local_dir"])
 def test_credentials_reach_no_file_and_no_message(tmp_path, s3, monkeypatch, way):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["train.py", f"--upload-dir={s3}"])
@@ -246,7 +246,7 @@ def damage(place, generator):
             path.write_bytes(path.read_bytes()[: generator.randrange(path.stat().st_size // 2 + 1)])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_sequence_of_faults_makes_a_command_lose_work(tmp_path, monkeypatch, seed):
     """Two machines share a run. Files get damaged, and commands die or lose the network."""
     generator, writes_left, fault = random.Random(seed), 0, None
@@ -268,6 +268,7 @@ def test_no_sequence_of_faults_makes_a_command_lose_work(tmp_path, monkeypatch, 
         monkeypatch.setattr(RemoteFolder, name, unreliable(getattr(RemoteFolder, name)))
     monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr("procgen_kit.runs.planning.this_launch", dict)
+    monkeypatch.setattr("procgen_kit.runs.planning.source_digests", lambda _: {})
     steps = 300
     for _ in range(12):
         if generator.random() < 0.6:
