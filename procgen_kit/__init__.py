@@ -1,6 +1,7 @@
 """A starter kit and trainer for reinforcement learning on Procgen.
 
-The names here train and load agents. Plug-ins import `procgen_kit.api`. The rest is private.
+The names here train and load agents, and compare their results. Plug-ins import `procgen_kit.api`.
+The rest is private.
 """
 
 import importlib
@@ -10,6 +11,16 @@ if TYPE_CHECKING:
     from procgen_kit.evaluation.agent import Agent, Inspection, load_agent
     from procgen_kit.evaluation.scores import Evaluation, evaluate
     from procgen_kit.plugins.registry import use_workspace
+    from procgen_kit.reports.methods import label_methods
+    from procgen_kit.reports.plots import (
+        plot_aggregate_curves,
+        plot_aggregate_scores,
+        plot_learning_curves,
+        plot_performance_profiles,
+        plot_probability_of_improvement,
+    )
+    from procgen_kit.reports.results import load_results
+    from procgen_kit.reports.scores import final_scores
     from procgen_kit.training.trainer import Trainer
 
 __all__ = [
@@ -18,7 +29,15 @@ __all__ = [
     "Inspection",
     "Trainer",
     "evaluate",
+    "final_scores",
+    "label_methods",
     "load_agent",
+    "load_results",
+    "plot_aggregate_curves",
+    "plot_aggregate_scores",
+    "plot_learning_curves",
+    "plot_performance_profiles",
+    "plot_probability_of_improvement",
     "use_workspace",
 ]
 _MODULES = {
@@ -29,6 +48,14 @@ _MODULES = {
     "evaluate": "evaluation.scores",
     "use_workspace": "plugins.registry",
     "Trainer": "training.trainer",
+    "load_results": "reports.results",
+    "label_methods": "reports.methods",
+    "final_scores": "reports.scores",
+    "plot_aggregate_curves": "reports.plots",
+    "plot_aggregate_scores": "reports.plots",
+    "plot_learning_curves": "reports.plots",
+    "plot_performance_profiles": "reports.plots",
+    "plot_probability_of_improvement": "reports.plots",
 }
 
 

@@ -13,18 +13,23 @@ import scipy.stats
 from helpers import DATA, ROOT, make_trial, run, write
 
 from procgen_kit.cli import output
-from procgen_kit.cli.report import report as write_report
+from procgen_kit.cli.report import report as report_command
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation import clips
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.reports import page, statistics
 from procgen_kit.reports.comparison import Comparison
-from procgen_kit.reports.plots import band
-from procgen_kit.reports.runs import TRAINING, find_runs
+from procgen_kit.reports.metrics import TRAINING
+from procgen_kit.reports.page_plots import band
+from procgen_kit.reports.runs import find_runs
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.source_digests import source_digests
 
 HOSTILE = "=<img src=x onerror=document.title=1337>$_^$"
+
+
+def write_report(folders, out, with_clips):
+    report_command(folders, out, no_clips=not with_clips)
 
 
 def launch(folder, trial):

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from procgen_kit.cli import flags
+from procgen_kit.cli.report import report
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
 
@@ -225,16 +226,7 @@ def leaderboard(
     leaderboard(repository, grade)
 
 
-@app.command()
-def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders above runs.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.html", help="PNG and CSV files go beside it.")],
-    no_clips: Annotated[bool, typer.Option("--no-clips", help="Record no videos.")] = False,
-) -> None:
-    """Compare runs on one self-contained page."""
-    from procgen_kit.cli.report import report
-
-    report(folders, out, not no_clips)
+app.command()(report)
 
 
 @app.command()

@@ -1,1 +1,1 @@
-"""One page about many runs: reading them, their statistics, plots and the page itself."""
+"""Results of many runs: one table, its statistics, a paper's figures and the report page."""

@@ -1,40 +1,39 @@
 """The contents of a report: one self-contained page, and its tables."""
 
 import base64
-import csv
-import io
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from procgen_kit.checkpoints.search import Warn
 from procgen_kit.credentials import redact
 from procgen_kit.evaluation.clips import CLIP, record_clips
 from procgen_kit.plugins import workspace
-from procgen_kit.reports.comparison import AGGREGATES, MOST_COMPARED, Comparison
-from procgen_kit.reports.files import ReportFiles
-from procgen_kit.reports.plots import plots
-from procgen_kit.reports.runs import EVALUATION, FINISHED, TRAINING, ReportedRun
-from procgen_kit.reports.statistics import RESAMPLES, Estimate
+from procgen_kit.reports.comparison import MOST_COMPARED, Comparison
+from procgen_kit.reports.files import ReportFiles, csv_bytes
+from procgen_kit.reports.metrics import EVALUATION, TRAINING
+from procgen_kit.reports.page_plots import plots
+from procgen_kit.reports.runs import FINISHED, ReportedRun, one_per_folder
+from procgen_kit.reports.statistics import AGGREGATES, RESAMPLES, Estimate
 
 _MOST_CLIPS = 16
 _PREFIXES = {"Normalised mean": "mean", "IQM": "iqm", "Optimality gap": "optimality_gap"}
 
 
-def write_report(comparison: Comparison, out: Path, with_clips: bool, warn: Warn) -> list[Path]:
+def write_report(
+    comparison: Comparison, out: Path, with_clips: bool, warn: Callable[[str], None]
+) -> list[Path]:
     """Write the page to `out` and its tables and plots beside it. Return the files, page first."""
     pictures, runs = plots(comparison), _run_rows(comparison)
     tables = {".csv": _experiment_rows(comparison), "-runs.csv": runs}
-    files = ReportFiles(
-        out,
-        {ending: _csv(rows) if rows else None for ending, rows in tables.items()}
-        | {f"-{name}.png": picture for name, picture in pictures.items()},
-    )
+    attachments = {ending: csv_bytes(rows) if rows else None for ending, rows in tables.items()}
+    attachments |= {f"-{name}.png": picture for name, picture in pictures.items()}
+    files = ReportFiles(out, {out.stem + end: data for end, data in attachments.items()}, "--out")
     clips, missing_clips = _clips(comparison) if with_clips else ({}, {})
     for title, cause in missing_clips.items():
         warn(f"No clip of {title}: {cause}")
@@ -53,6 +52,7 @@ def write_report(comparison: Comparison, out: Path, with_clips: bool, warn: Warn
         most_clips=_MOST_CLIPS,
         pictures=pictures,
         runs=runs,
+        distinct_runs=one_per_folder(comparison.runs),
         games=_game_rows(comparison),
         published=_published_rows(comparison),
         throughput=_throughput_rows(comparison),
@@ -84,20 +84,26 @@ def _experiment_rows(comparison: Comparison) -> list[dict[str, Any]]:
         for rank, experiment in enumerate(experiments, 1)
     )
     for ranking, rank, experiment in places:
-        counted = len(experiment.counted_runs)
+        runs, counted = (
+            one_per_folder(experiment.runs),
+            len(one_per_folder(experiment.counted_runs)),
+        )
         row = {"experiment": experiment.title, "games": len(experiment.counted), "runs": counted}
-        row["runs_not_counted"] = len(experiment.runs) - counted
+        row["runs_not_counted"] = len(runs) - counted
         for name, prefix in _PREFIXES.items():
             values = experiment.aggregates.get(name, [None] * 3)
             row |= zip((prefix, f"{prefix}_low", f"{prefix}_high"), values, strict=True)
         row |= {"score_of_a_run": comparison.basis, "budget": experiment.budget}
         row |= {"ranking": ranking, "rank": rank} if counted else {"ranking": None, "rank": None}
-        rows.append(row | {"env_faults": sum(run.env_faults or 0 for run in experiment.runs)})
+        rows.append(row | {"env_faults": sum(run.env_faults or 0 for run in runs)})
     return rows
 
 
 def _run_rows(comparison: Comparison) -> list[dict[str, Any]]:
     titles = {run.folder: each.title for each in comparison.experiments for run in each.runs}
+    normalized: dict[str, list[Any]] = {}
+    for run in comparison.runs:
+        normalized.setdefault(run.folder, []).append(run.normalized(comparison.score(run)))
     return [
         {
             "experiment": titles.get(run.folder, run.name),
@@ -111,8 +117,11 @@ def _run_rows(comparison: Comparison) -> list[dict[str, Any]]:
             "normalized_return": run.normalized(comparison.score(run)),
             "steps_per_second": run.steps_per_second,
             "remark": run.remark,
-            "folder": str(run.folder),
+            "folder": run.folder,
             "env_faults": run.env_faults,
+            "mean_normalized_return": (
+                None if None in normalized[run.folder] else _mean(normalized[run.folder])
+            ),
         }
         for run in sorted(comparison.runs, key=lambda run: run.status == FINISHED)
     ]
@@ -169,30 +178,29 @@ def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:
 
 def _clips(comparison: Comparison) -> tuple[dict[str, bytes], dict[str, str]]:
     """Return a clip of each experiment's lowest seed on each game, and why any is missing."""
-    chosen: dict[str, ReportedRun] = {}
-    for experiment in comparison.experiments:
-        for run in sorted(experiment.runs, key=lambda run: (run.status != FINISHED, run.seed)):
-            if run.checkpoint and len(chosen) < _MOST_CLIPS:
-                chosen.setdefault(f"{run.game}: {experiment.title}", run)
-    with tempfile.TemporaryDirectory() as folder:
-        files, jobs = {}, []
-        for number, (title, run) in enumerate(chosen.items()):
-            files[title] = run.folder / CLIP
-            if run.checkpoint and not files[title].exists():
-                files[title] = Path(folder, f"{number}.mp4")
-                jobs.append((run.checkpoint.folder, files[title]))
+    from procgen_kit.checkpoints.checkpoint import POLICY  # Imports torch.
+    from procgen_kit.checkpoints.search import sound_checkpoints
+
+    files: dict[str, Path] = {}
+    jobs: list[tuple[Path, Path]] = []
+    missing = {}
+    with tempfile.TemporaryDirectory() as drafts:
+        for experiment in comparison.experiments:
+            games = Counter(run.folder for run in experiment.runs)
+            runs = one_per_folder(experiment.runs)
+            for run in sorted(runs, key=lambda run: (run.status != FINISHED, run.seed)):
+                played = run.game if games[run.folder] == 1 else f"{games[run.folder]} games"
+                title, folder = f"{played}: {experiment.title}", Path(run.folder)
+                if title in files or len(files) == _MOST_CLIPS:
+                    continue
+                if run.source.storage:
+                    missing[title] = "clips are recorded only from runs on disk."
+                elif checkpoint := next(sound_checkpoints(folder, lambda _: None, POLICY), None):
+                    files[title] = folder / CLIP
+                    if not files[title].exists():
+                        files[title] = Path(drafts, f"{len(jobs)}.mp4")
+                        jobs.append((checkpoint.folder, files[title]))
         failures = record_clips(workspace.root(), jobs)
-        return (
-            {title: file.read_bytes() for title, file in files.items() if file not in failures},
-            {title: redact(failures[file]) for title, file in files.items() if file in failures},
-        )
-
-
-def _csv(rows: Sequence[dict[str, Any]]) -> bytes:
-    def as_text(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
-    text = io.StringIO()
-    csv.writer(text).writerows([list(rows[0]), *(map(as_text, row.values()) for row in rows)])
-    return text.getvalue().encode(errors="replace")
+        missing = {title: cause for title, cause in missing.items() if title not in files}
+        missing |= {title: redact(failures[f]) for title, f in files.items() if f in failures}
+        return {title: f.read_bytes() for title, f in files.items() if f not in failures}, missing

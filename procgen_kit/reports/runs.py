@@ -1,35 +1,33 @@
 """Reading run folders, in whatever state they are. Only data is read, and nothing is changed."""
 
 import itertools
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import json
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from procgen_kit.checkpoints.checkpoint import FOLDER_NAME, POLICY, Checkpoint
-from procgen_kit.checkpoints.search import sound_checkpoints
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.grading.games import games, normalized
-from procgen_kit.grading.scoring import stored_score
+from procgen_kit.reports import sources
+from procgen_kit.reports.metrics import ENV_FAULTS, EVALUATION, STEPS, TRAINING, parse_metrics
 from procgen_kit.reports.published import openai_ppo
-from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
-from procgen_kit.runs.result_files import RESULTS, parse_results
+from procgen_kit.reports.sources import Location, RunSource, find_sources
+from procgen_kit.runs.remote import STORAGE_ERRORS
+from procgen_kit.runs.result_files import RESULTS
 
 FINISHED = "finished"
-TRAINING, EVALUATION = "episode_reward_mean", "evaluation/episode_reward_mean"
-ENV_FAULTS = "fault_tolerance/num_env_faults"
 ENV_CODE, COMMIT = "env_code", "commit"
+_GAME = "config.env_config.env_name"
 _NOT_SETTINGS = ("config.seed", "local_dir", "upload_dir")
-_METRICS = (
-    *(TRAINING, EVALUATION, "timesteps_total", "timesteps_this_iter", "time_this_iter_s"),
-    *("timers/env_runner_sampling_timer", "timers/learner_update_timer", ENV_FAULTS),
-)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+_READING_THREADS = 8
 
 
 class Procgen(NamedTuple):
@@ -37,34 +35,49 @@ class Procgen(NamedTuple):
     mode: str
     levels: int
 
+    @property
+    def title(self) -> str:
+        return self.game if self.mode == "easy" else f"{self.game} ({self.mode})"
+
     def published(self) -> dict[str, dict[int, float]]:
         return openai_ppo(self.game, self.levels) if self.mode == "easy" else {}
 
 
 @dataclass(eq=False)
 class ReportedRun:
-    folder: Path
-    name: str
+    """One run on one game. An agent that trained on several games has one for each."""
+
+    source: RunSource
     status: str = "half-written"
     remark: str = ""
     env: str = ""
     game: str = ""
-    """A Procgen game, or else the env's name. Empty if the folder does not say."""
+    """A Procgen game, or else the env's name. Empty if the run is damaged."""
     seed: int | None = None
     created: float = 0
     settings: dict[str, Any] = field(default_factory=dict)
     """The experiment's keys, and the version of its code."""
-    results: list[dict[str, Any]] = field(default_factory=list)
-    checkpoint: Checkpoint | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Each numeric result, `[iteration]`, with NaN where an iteration lacks it."""
+    stop_reason: str | None = None
     graded: float | None = None
-    procgen: "Procgen | None" = None
+    procgen: Procgen | None = None
     is_independent: bool = True
     """False in a population, whose members copy each other."""
 
+    @property
+    def name(self) -> str:
+        return self.source.experiment
+
+    @property
+    def folder(self) -> str:
+        return self.source.location
+
     def curve(self, key: str) -> Any:
         """Return the steps and the values of a metric, `[2, point]`."""
-        points = [(r["timesteps_total"], r[key]) for r in self.results if r.get(key) is not None]
-        return np.array(points, float).reshape(-1, 2).T
+        if key not in self.metrics:
+            return np.empty((2, 0))
+        return np.array([self.metrics[STEPS], self.metrics[key]])[:, ~np.isnan(self.metrics[key])]
 
     def last(self, key: str) -> float | None:
         values = self.curve(key)[1]
@@ -76,16 +89,12 @@ class ReportedRun:
     @property
     def gap(self) -> float | None:
         """The training return minus the evaluation return, at the last result that has both."""
-        both = (r for r in reversed(self.results) if None not in (r[TRAINING], r[EVALUATION]))
-        return next((float(r[TRAINING] - r[EVALUATION]) for r in both), None)
+        gaps = np.ravel(self.metrics.get(TRAINING, np.nan) - self.metrics.get(EVALUATION, np.nan))
+        return next(map(float, gaps[~np.isnan(gaps)][::-1]), None)
 
     @property
     def steps(self) -> int:
-        return int(self.last("timesteps_total") or 0)
-
-    @property
-    def stop_reason(self) -> str | None:
-        return self.results[-1]["stop_reason"] if self.results else None
+        return int(self.last(STEPS) or 0)
 
     @property
     def env_faults(self) -> int | None:
@@ -97,68 +106,129 @@ class ReportedRun:
         seconds = self.total("time_this_iter_s")
         return self.total("timesteps_this_iter") / seconds if seconds else None
 
+    @property
+    def score_range(self) -> tuple[float, float] | None:
+        """The returns that normalise to 0 and to 1, if the game has any."""
+        if not self.procgen or self.procgen.mode not in ("easy", "hard"):
+            return None
+        low, high = getattr(games()[self.procgen.game], self.procgen.mode)
+        return low, high
+
     def normalized(self, value: float | None) -> float | None:
         return normalized(value, *self.procgen[:2]) if self.procgen and value is not None else None
 
 
-def find_runs(folders: Sequence[Path]) -> list[ReportedRun]:
-    found: dict[Path, None] = {}
-    for folder in (each.expanduser() for each in folders):
-        if not folder.is_dir():
-            raise InputError(f"{folder}: there is no such folder.")
-        if not (below := dict.fromkeys(_run_folders(folder.resolve()))):
-            raise InputError(f"{folder}: there is no run in or below this folder.")
-        found |= below
-    return [_read(folder) for folder in found]
+def find_runs(locations: Sequence[Location]) -> list[ReportedRun]:
+    """Read every run in or below these folders or URIs. A damaged one has only a `remark`."""
+    found = find_sources(locations)
+    games()  # Loaded before the threads start, since runpy is not thread-safe.
+    with ThreadPoolExecutor(_READING_THREADS) as threads:
+        return [run for runs in threads.map(_read_or_explain, found) for run in runs]
 
 
-def _run_folders(top: Path) -> Iterator[Path]:
-    for folder, subfolders, files in os.walk(top):
-        subfolders[:] = sorted(
-            s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)
-        )
-        if RECORD in files or RESULTS in files:
-            yield Path(folder)
+def one_per_folder(runs: Iterable[ReportedRun]) -> list[ReportedRun]:
+    """Return the runs without the repeats that an agent's several games cause."""
+    return list({run.folder: run for run in runs}.values())
 
 
-def _read(folder: Path) -> ReportedRun:
-    run = ReportedRun(folder, folder.parent.name)
+def _read_or_explain(source: RunSource) -> list[ReportedRun]:
     try:
-        stored = RunFolder.open(folder)
-        is_live = stored.is_in_use()  # Asked first: a run that ends meanwhile has its last line.
-        requested, run.seed = stored.record["requested"], stored.record["seed"]
-        run.created, env_config = stored.record["created"], requested["config"]["env_config"]
-        run.env, code = requested["env"], _code_version(stored.record["launches"])
-        lines = (folder / RESULTS).read_bytes().splitlines() if (folder / RESULTS).exists() else []
-        rows = (flattened(result, "/") for result in parse_results(lines))
-        run.results = [{key: row.get(key) for key in (*_METRICS, "stop_reason")} for row in rows]
-        for key in _METRICS:
-            run.curve(key)  # Raises if a metric is not a number.
-        # A grade takes the one before the newest if that has passed the budget.
-        newest = list(itertools.islice(sound_checkpoints(folder, lambda _: None, POLICY), 2))
-        run.checkpoint = next(iter(newest), None)
-        error = (folder / ERROR).read_text(errors="replace") if (folder / ERROR).exists() else None
-    except (InputError, OSError, LookupError, TypeError, ValueError, AttributeError) as fault:
-        return ReportedRun(folder, run.name, remark=redact(f"It cannot be read: {fault}"))
+        return _read(source)
+    except (InputError, *STORAGE_ERRORS, *_MALFORMED) as fault:
+        cause = f"{sources.RECORD} lacks {fault}" if isinstance(fault, KeyError) else fault
+        return [ReportedRun(source, remark=redact(f"It cannot be read: {cause}"))]
 
-    run.game, name = redact(run.env), env_config.get("env_name")
-    if isinstance(name, str) and name in games():
-        mode = env_config.get("distribution_mode", "easy")
-        run.procgen = Procgen(name, mode, env_config.get("num_levels", 0))
-        run.game = name if mode == "easy" else f"{name} ({mode})"
-    elif parts := [str(env_config[key]) for key in ("env_name", "task") if key in env_config]:
-        run.game += f" ({parts[0]})"
-    run.is_independent = (requested.get("scheduler") or {}).get("type") != "pbt"
-    unwanted = (*_NOT_SETTINGS, "config.env_config.env_name" if run.procgen else "env")
-    run.settings = code | {
+
+def _read(source: RunSource) -> list[ReportedRun]:
+    record = _record(source)
+    is_live = source.is_live()  # Asked first: a run that ends meanwhile has its last line.
+    requested, results = record["requested"], parse_metrics(source.read(RESULTS) or b"")
+    run = ReportedRun(
+        source,
+        env=requested["env"],
+        game=redact(requested["env"]),
+        seed=int(record["seed"]),
+        created=float(record["created"]),
+        metrics=results.metrics,
+        stop_reason=results.stop_reason,
+        graded=_grade(source),
+        is_independent=(requested.get("scheduler") or {}).get("type") != "pbt",
+    )
+    run.status, run.remark = _state(run, is_live, results.is_cut_short)
+
+    env_config = requested["config"]["env_config"]
+    played = _procgen_games(env_config)
+    # The game is no setting, but the set of games that one agent shares is.
+    unwanted = (*_NOT_SETTINGS, {0: "env", 1: _GAME}.get(len(played)))
+    run.settings = _code_version(record["launches"]) | {
         key: redact(value) if isinstance(value, str) else value
         for key, value in flattened(requested, ".").items()
         if key not in unwanted
     }
-    if score := stored_score(folder, *newest):
-        run.graded = score["mean_return"]
-    run.status, run.remark = _state(run, error, is_live, len(lines) - len(run.results))
-    return run
+    if len(played) > 1:
+        return [
+            replace(run, game=each.title, procgen=each, metrics=_of_game(run.metrics, each.game))
+            for each in played
+        ]
+    if played:
+        run.procgen, run.game = played[0], played[0].title
+    elif parts := [str(env_config[key]) for key in ("env_name", "task") if key in env_config]:
+        run.game += f" ({parts[0]})"
+    return [run]
+
+
+def _record(source: RunSource) -> dict[str, Any]:
+    if (data := source.read(sources.RECORD)) is None:
+        raise InputError(f"it has no {sources.RECORD}")
+    try:
+        record: dict[str, Any] = json.loads(data)
+    except ValueError as error:
+        raise InputError(f"{sources.RECORD} is damaged: {error}") from None
+    if (version := record["format_version"]) > sources.FORMAT_VERSION:
+        raise InputError(f"it has format {version}. Upgrade procgen-kit to read it")
+    return record
+
+
+def _procgen_games(env_config: dict[str, Any]) -> list[Procgen]:
+    names = env_config.get("env_name")
+    names = list(games()) if names == "all" else names if isinstance(names, list) else [names]
+    if not all(isinstance(name, str) and name in games() for name in names):
+        return []
+    mode, levels = env_config.get("distribution_mode", "easy"), env_config.get("num_levels", 0)
+    return [Procgen(name, mode, levels) for name in dict.fromkeys(names)]
+
+
+def _of_game(metrics: dict[str, Any], game: str) -> dict[str, Any]:
+    """Give one game's metrics the usual names, and move those over all games to `all_games/`."""
+    shared, own, pooled = {}, {}, {TRAINING, EVALUATION}
+    for key, values in metrics.items():
+        section = "evaluation/" if key.startswith("evaluation/") else ""
+        parts = key.removeprefix(section).split("/", 2)
+        if parts[0] == "games" and len(parts) == 3:
+            pooled.add(section + parts[2])
+            if parts[1] == game:
+                own[section + parts[2]] = values
+        else:
+            shared[key] = values
+    return {f"all_games/{k}" if k in pooled else k: v for k, v in shared.items()} | own
+
+
+def _grade(source: RunSource) -> float | None:
+    """Return the graded return, unless the run has been trained further since it was graded."""
+    if sources.SCORE not in source.entries:
+        return None
+    digests: list[str] = []
+    for checkpoint in source.checkpoints():
+        with suppress(*_MALFORMED):
+            description = json.loads(source.read(f"{checkpoint}/{sources.DESCRIPTION}") or b"")
+            digests.append(description["sha256"]["policy.safetensors"])
+        if len(digests) == 2:  # A grade takes the second newest if the newest passed the budget.
+            break
+    try:
+        score = json.loads(source.read(sources.SCORE) or b"")
+        return float(score["mean_return"]) if score["policy_sha256"] in digests else None
+    except _MALFORMED:
+        raise InputError(f"{sources.SCORE} is damaged") from None
 
 
 def _code_version(launches: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -180,12 +250,12 @@ def _code_version(launches: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _state(run: ReportedRun, error: str | None, is_live: bool, bad_lines: int) -> tuple[str, str]:
+def _state(run: ReportedRun, is_live: bool, is_cut_short: bool) -> tuple[str, str]:
     reason = run.stop_reason
-    if error is not None:
-        return "failed", redact(error).strip().rpartition("\n")[2][:300]
-    if bad_lines and not is_live:
-        return "half-written", f"{RESULTS} breaks off at line {len(run.results) + 1}."
+    if (error := run.source.read(sources.ERROR)) is not None:
+        return "failed", redact(error.decode(errors="replace")).strip().rpartition("\n")[2][:300]
+    if is_cut_short and not is_live:
+        return "half-written", f"{RESULTS} breaks off at line {len(run.metrics[STEPS]) + 1}."
     if reason == BY_SCHEDULER:
         return "stopped early", "Its sweep's scheduler stopped it."
     if reason not in (None, INTERRUPTED):
@@ -194,4 +264,6 @@ def _state(run: ReportedRun, error: str | None, is_live: bool, bad_lines: int) -
         return "live", "It is still training, or waiting for its turn."
     if reason == INTERRUPTED:
         return "interrupted", "It can be resumed."
+    if run.source.storage:
+        return "unfinished", "It is still training elsewhere, or it was killed."
     return "half-written", "It ended without a last result, as after a kill. It can be resumed."

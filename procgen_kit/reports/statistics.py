@@ -4,7 +4,7 @@
 however many runs it has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,11 +13,15 @@ Scores: TypeAlias = Sequence[Any]
 RESAMPLES = 2000
 
 
+class JointScores(list[Any]):
+    """Scores of agents that each played every game, so the bootstrap resamples whole agents."""
+
+
 class Estimate(NamedTuple):
-    value: float
-    low: float | None
+    value: Any
+    low: Any
     """The lower end of the 95% percentile interval. None with one run per game."""
-    high: float | None
+    high: Any
 
 
 def mean(scores: Scores) -> Any:
@@ -46,13 +50,38 @@ def probability_of_improvement(first: Scores, second: Scores) -> Any:
     return np.mean([(sign.mean((-2, -1)) + 1) / 2 for sign in signs], 0)
 
 
+AGGREGATES = {
+    "Normalised mean": mean,
+    "IQM": interquartile_mean,
+    "Optimality gap": optimality_gap,
+}
+
+
+def by_game(games: Iterable[Mapping[str, Any]]) -> Scores:
+    """Return `Scores` from each game's `{run: score}`. A score may be an array, such as a curve."""
+    games = list(games)
+    scores = [
+        np.stack([np.asarray(game[run], float) for run in sorted(game)], -1) for game in games
+    ]
+    return JointScores(scores) if all(game.keys() == games[0].keys() for game in games) else scores
+
+
 def estimate(statistic: Callable[..., Any], *samples: Scores) -> Estimate:
-    """Return the statistic with its stratified bootstrap interval, from a fixed seed."""
+    """Return the statistic with its 95% stratified bootstrap interval, from a fixed seed.
+
+    Scores with leading axes, such as curves, give arrays: a pointwise estimate.
+    """
     arrays = [[np.asarray(runs, float) for runs in scores] for scores in samples]
-    value = float(statistic(*arrays))
-    if any(all(len(runs) == 1 for runs in scores) for scores in arrays):
-        return Estimate(value, None, None)
-    generator = np.random.default_rng(0)
-    drawn = [[generator.choice(r, (RESAMPLES, len(r))) for r in scores] for scores in arrays]
-    low, high = np.percentile(statistic(*drawn), [2.5, 97.5])
-    return Estimate(value, float(low), float(high))
+    value = statistic(*arrays)
+    plain = float if np.ndim(value) == 0 else np.asarray
+    if any(all(runs.shape[-1] == 1 for runs in scores) for scores in arrays):
+        return Estimate(plain(value), None, None)
+    generator, resampled = np.random.default_rng(0), []
+    for sample, scores in zip(samples, arrays, strict=True):
+        counts = [runs.shape[-1] for runs in scores]
+        draws = [generator.integers(count, size=(RESAMPLES, count)) for count in counts]
+        if isinstance(sample, JointScores):
+            draws = draws[:1] * len(draws)
+        resampled.append([runs[..., draw] for runs, draw in zip(scores, draws, strict=True)])
+    low, high = np.percentile(statistic(*resampled), [2.5, 97.5], axis=-1)
+    return Estimate(plain(value), plain(low), plain(high))
