@@ -121,8 +121,10 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
         slots, ended = super().store(batch), batch.ended.cpu()
         if self.replay.added < self.config.num_steps_sampled_before_learning_starts:
             return slots
-        is_first = torch.cat([ended[-1:], ended[:-1]])
-        is_first[:: self.config.rollout_fragment_length] = True
+        times, starts = torch.arange(len(ended))[:, None], ended.roll(1, 0)
+        # Counted from each episode's start, so that no two sequences share a step.
+        since_start = times - (times * starts).cummax(0).values
+        is_first = since_start % self.config.rollout_fragment_length == 0
         fresh = to_tensors(self.read(slots[is_first.numpy()]), self.device)
         self.update(fresh | {"weights": torch.ones_like(fresh["rewards"][:, 0])})
         self.updates += 1

@@ -85,15 +85,17 @@ def update(algorithm, batch, timesteps=0):
         return algorithm._update(batch, timesteps) | algorithm.summarize()
 
 
-def segments(batch):
+def segments(batch, length=STEPS):
     """Yield `(env, times, last observation)` for each piece of an episode. None is a true end."""
-    for start in range(STEPS):
-        for env in range(ENVS):
-            if start == 0 or batch.ended[start - 1, env]:
-                end = next((t for t in range(start, STEPS) if batch.ended[t, env]), STEPS - 1)
-                last = batch.observations[end + 1, env]
-                last = batch.timeout_observations[0] if batch.truncated[end, env] else last
-                yield env, range(start, end + 1), None if batch.terminated[end, env] else last
+    starts = {(0, env) for env in range(ENVS)}
+    for start, env in np.ndindex(STEPS, ENVS):
+        if (start, env) in starts:
+            times = range(start, min(start + length, STEPS))
+            end = next((t for t in times if batch.ended[t, env]), times[-1])
+            starts.add((end + 1, env))
+            last = batch.observations[end + 1, env]
+            last = batch.timeout_observations[0] if batch.truncated[end, env] else last
+            yield env, range(start, end + 1), None if batch.terminated[end, env] else last
 
 
 def pi(net, observations):

@@ -57,10 +57,10 @@ def project(g, k, delta):
     return g if delta is None else g - max(0, (k @ g - delta) / (k @ k)) * k
 
 
-def discrete_steps(policy, average, batch, delta=DELTA, in_logits=False):
+def discrete_steps(policy, average, batch, delta=DELTA, in_logits=False, length=STEPS):
     """Yield each step's sequence number and terms. `gain` has the policy's gradient."""
     net, critic = policy.network, policy.network.value_encoder or policy.network.encoder
-    for sequence, (env, times, last) in enumerate(segments(batch)):
+    for sequence, (env, times, last) in enumerate(segments(batch, length)):
         q_ret = 0
         if last is not None:
             q_ret = (pi(net, last[None]).probs * policy.q_head(critic(last[None]))).sum().item()
@@ -143,7 +143,7 @@ def continuous_steps(policy, average, batch):
             q_opc = (q_opc - q + v).detach()
 
 
-def descend(policy, steps, weights=(1,) * 5):
+def descend(policy, steps, weights=(1,) * 18):
     terms = defaultdict(list)
     for sequence, step in steps:
         for name, term in step.items():
@@ -173,6 +173,13 @@ def test_discrete_actions(config):
     for slow, fast in zip(average.parameters(), policy.parameters(), strict=True):
         slow.data = (1 - TAU) * slow.data + TAU * fast.data
     assert_same_weights(algorithm.average.module, average)
+
+
+def test_a_sequence_ends_by_bootstrapping_from_the_step_after_it():
+    algorithm, policy, average, batch = acer(rollout_fragment_length=4)
+    found = update(algorithm, batch)
+    assert_metrics(found, descend(policy, discrete_steps(policy, average, batch, length=4)))
+    assert_same_weights(algorithm.policy, policy)
 
 
 def test_continuous_actions():

@@ -13,7 +13,7 @@ from helpers import Counting
 from on_policy import ENVS, IMAGES, MODEL, PPO, STEPS, build, gray, make_batch, update
 from torch.nn import functional
 
-from algorithms.generalization.augmentations import Augmentation, augment
+from algorithms.generalization.augmentations import Augmentation, augment, grayscale
 from envs.frame_stack import FrameDifference, FrameStack
 from procgen_kit.api import FrameStackSpace, InputError
 
@@ -88,7 +88,7 @@ def test_color_jitter_agrees_with_colorsys():
 
 def test_grayscale_is_the_luma():
     frames = noise(2, 4, 5, 3)
-    assert augment(frames, ["grayscale"]).equal(gray(frames))
+    assert grayscale(frames).equal(gray(frames))
 
 
 def test_random_conv_gives_each_sample_a_kernel():
@@ -163,9 +163,9 @@ def test_with_an_lstm_each_sequence_gets_one_crop(run):
     batch = make_batch(algorithm)
     batch.observations[:] = noise(4, 4, 3)
     batch.extras.update(dict.fromkeys(("state", "next_state"), torch.zeros(STEPS, ENVS, 2, 2, 2)))
-    seen = []
     optimizer = algorithm.aux_optimizer if run == "PPG" else algorithm.optimizer
-    optimizer.step = lambda loss, data, rows=None: seen.append(data)
+    seen, step = [], optimizer.step
+    optimizer.step = lambda loss, data, rows=None: seen.append(data) or step(loss, data, rows)
     update(algorithm, batch)
     frames = seen[0]["observations" if run == "PPG" else "augmented"]["observations"]
     assert frames.shape == (6, 3, 4, 4, 3)

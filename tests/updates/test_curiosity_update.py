@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from on_policy import (
     CHOICES,
     ENTROPY_COEFF,
@@ -20,6 +22,7 @@ from on_policy import (
     samples,
     update,
 )
+from torch.nn import functional
 
 COEFF, LR = 0.4, 0.5
 
@@ -74,6 +77,20 @@ def test_the_bonus_and_its_networks_over_two_batches(method, acted):
         assert_metrics(found, expected | {"intrinsic_reward": bonus.mean().item()})
     assert_same_weights(algorithm._curiosity.model, model)
     assert_same_weights(algorithm.policy, net)
+
+
+@pytest.mark.parametrize("shape", [(36, 44, 3), (35, 44, 3), (44, 35, 3), (36, 36)])
+def test_only_large_images_are_embedded_by_convolutions(shape):
+    algorithm, _ = build("A2C", spaces.Box(0, 1, shape, np.float32), curiosity={})
+    embedding, images = algorithm._curiosity.model.target, torch.randn(2, *shape)
+    first, *rest = embedding.parts[0]
+    if shape == (36, 44, 3):
+        assert (first.weight.shape, rest[1].weight.shape) == ((16, 3, 8, 8), (32, 16, 4, 4))
+        hidden = functional.conv2d(images.movedim(3, 1), first.weight, first.bias, 4).relu()
+        hidden = functional.conv2d(hidden, rest[1].weight, rest[1].bias, 2).flatten(1)
+    else:
+        hidden = functional.linear(images.flatten(1), first.weight, first.bias)
+    torch.testing.assert_close(embedding(images), embedding.head(hidden.relu()))
 
 
 @pytest.mark.parametrize("kind", ["rnd", "icm"])

@@ -42,6 +42,7 @@ from torch.distributions import kl_divergence
 
 from algorithms.generalization.augmentations import augment
 from algorithms.generalization.daac import partners
+from algorithms.generalization.ppg import AuxiliaryBuffer
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stored import stored_trial
 
@@ -230,6 +231,40 @@ def test_a_smaller_auxiliary_buffer_keeps_an_equal_share_of_each_batch():
         assert len(rows.unique()) == 5
         assert rows.max() > 4
         torch.testing.assert_close(kept, {name: data[name][rows] for name in kept})
+
+
+@pytest.mark.parametrize(
+    ("batch_mode", "batch_size", "length", "steps"),
+    [
+        ("truncate_episodes", 9, 3, [2, 1]),
+        ("truncate_episodes", 12, 4, [1, 1, 1]),
+        ("truncate_episodes", 3, 1, [3]),
+        ("complete_episodes", 3, 3, [1]),
+    ],
+)
+def test_with_an_lstm_ppg_keeps_sequences_of_one_length(batch_mode, batch_size, length, steps):
+    model = MODEL | {"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 4}
+    config = {"model": model, "batch_mode": batch_mode, "num_envs_per_env_runner": ENVS}
+    config |= {"train_batch_size": batch_size, "minibatch_size": 3, "num_epochs": 1, "lr": 0}
+    algorithm, _ = build("PPG", aux_interval=1, aux_epochs=1, aux_minibatch_size=6, **config)
+    batch, seen, step = make_batch(algorithm), [], algorithm.aux_optimizer.step
+    states = torch.randn(STEPS, ENVS, 2, 2, 2)
+    batch.extras.update(state=states, next_state=states)
+    algorithm.aux_optimizer.step = lambda loss, data: seen.append(data) or step(loss, data)
+    assert update(algorithm, batch)["aux_kl"] == pytest.approx(0, abs=1e-6)
+    assert [data["targets"].shape for data in seen] == [(count, length) for count in steps]
+    inputs = seen[0]["observations"]
+    time, env = (batch.observations == inputs["observations"][0, 0]).all(-1).nonzero()[0]
+    assert inputs["observations"][0].equal(batch.observations[time : time + length, env])
+    assert inputs["state"][0].equal(states[time, env])
+
+
+def test_the_auxiliary_buffer_stops_at_its_capacity():
+    buffer = AuxiliaryBuffer(5)
+    for first in (0, 3):
+        buffer.add({"targets": torch.arange(first, first + 3)})
+    assert buffer.arrays["targets"][: buffer.size + 1].tolist() == [0, 1, 2, 3, 4]
+    assert buffer.size == 5
 
 
 def actor_loss(net, part):

@@ -33,6 +33,8 @@ from on_policy import (
 )
 from torch.distributions import kl_divergence
 
+from procgen_kit.learning.normalizers import RewardScaler
+
 WEIGHTS = {"vf_loss_coeff": VF_COEFF, "entropy_coeff": ENTROPY_COEFF}
 
 
@@ -61,6 +63,12 @@ def test_rewards_are_clipped_and_divided_by_the_deviation_of_all_running_returns
         found, data = update(algorithm, batch), samples(batch, net, rewards / np.std(returns), 1)
         assert_metrics(found, a2c_step(net, adam, data))
     assert_same_weights(algorithm.policy, net)
+
+
+def test_each_agent_has_a_running_return_that_its_env_ends():
+    rewards, ended = torch.arange(12.0).view(2, 2, 3), torch.tensor([[True, False], [False, False]])
+    returns = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9 + 3 / 2, 10 + 4 / 2, 11 + 5 / 2]
+    torch.testing.assert_close(RewardScaler(0.5)(rewards, ended), rewards / np.std(returns))
 
 
 @pytest.mark.parametrize("sign", [1, -1])

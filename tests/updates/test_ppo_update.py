@@ -116,11 +116,11 @@ def test_a_single_advantage_is_not_standardised():
     assert standardize(torch.tensor([3.0, 3])).tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("shared", [True, False])
-def test_with_an_lstm_the_sequences_replay_what_was_played(shared):
+@pytest.mark.parametrize(("shared", "size", "sequences"), [(True, 8, 2), (False, 3, 1)])
+def test_with_an_lstm_the_sequences_replay_what_was_played(shared, size, sequences):
     model = MODEL | {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 4}
     config = PPO | {"model": model | {"vf_share_layers": shared}, "lambda": 0, "lr": 0}
-    algorithm, net = build("PPO", **config | {"minibatch_size": 8, "num_epochs": 1})
+    algorithm, net = build("PPO", **config | {"minibatch_size": size, "num_epochs": 1})
     batch, played = make_batch(algorithm), []
     state = net.initial_state(torch.arange(ENVS))
     assert not state.any()
@@ -159,7 +159,7 @@ def test_with_an_lstm_the_sequences_replay_what_was_played(shared):
     errors = (targets - batch.extras["values"]) ** 2
     vf_loss = torch.cat([errors[:4], errors[2:]]).mean().item()
     assert_metrics(update(algorithm, batch), {"kl": 0, "clip_fraction": 0, "vf_loss": vf_loss})
-    assert steps == [2, 2, 2]
+    assert steps == [sequences] * (6 // sequences)
 
 
 def test_a_users_component_adds_to_the_loss_and_to_the_metrics():
