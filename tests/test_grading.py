@@ -6,40 +6,38 @@ import os
 import re
 import shutil
 import signal
-import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import (
     DATA,
-    ROOT,
     SMALL_PPO,
     Loop,
     experiment,
     kit,
     make_trial,
-    run,
     save,
     write,
     write_experiments,
 )
-from processes import wait_for
 from typer.testing import CliRunner
 
 from procgen_kit.checkpoints.checkpoint import POLICY, Snapshot, write_checkpoint
 from procgen_kit.cli import grade as grade_command
 from procgen_kit.cli.app import app
 from procgen_kit.environments import audit
+from procgen_kit.environments.pools import import_envpool
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.experiment.loading import load_trials
-from procgen_kit.grading.checkout import checked_out
-from procgen_kit.grading.competition import Competition
 from procgen_kit.grading.compliance import begin_audit
-from procgen_kit.grading.referee import Referee
+from procgen_kit.grading.referee import Referee, ScoringDone, draw_levels
+from procgen_kit.grading.refereed_pools import refereed
 from procgen_kit.grading.results import collect
 from procgen_kit.grading.rules import Entry, Rules
-from procgen_kit.grading.scoring import check_game, score, stored_score
+from procgen_kit.grading.scoring import score, stored_score
+from procgen_kit.grading.startup import check_game
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs
 
@@ -112,6 +110,19 @@ def rules(track="sample-efficiency", steps=None, games=()):
 def scored(folder, env, episodes):
     loop = Loop(make_trial(env, env_config={"env_name": "starpilot"}, seed=0, **TINY))
     return score(save(loop, folder / env), episodes)
+
+
+def play_alone(game, level, action):
+    """Return the first frame and the return of one level, straight from EnvPool."""
+    task = f"{game.capitalize()}Easy-v0"
+    pool = import_envpool().make_gymnasium(
+        task, num_levels=1, start_level=level, channel_first=False
+    )
+    first, total, has_ended = pool.reset()[0][0], 0.0, False
+    while not has_ended:
+        _, reward, terminated, truncated, _ = pool.step(np.array([action]))
+        total, has_ended = total + reward[0], terminated[0] or truncated[0]
+    return first, total
 
 
 class Attempt:
@@ -205,20 +216,6 @@ def test_a_change_behind_a_symbolic_link_makes_a_new_grade(workspace, tmp_path):
     before = Entry.of(file, rules(), None).name
     write(shared, "WIDTH = 2")
     assert Entry.of(file, rules(), None).name != before
-
-
-def test_a_tag_is_graded_without_links_out_of_its_commit(workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    write(workspace / "run.sh", "EXPERIMENT=inside.yaml")
-    (workspace / "inside.yaml").symlink_to(write(workspace / "a.yaml", "a:").name)
-    (workspace / "envs").symlink_to(write(tmp_path / "shared/mine.py", "").parent)
-    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-C", workspace]
-    for words in (["init"], ["add", "."], ["commit", "-m", "a"], ["tag", "submission-a"]):
-        run([*git, *words])
-    with checked_out(workspace, "a", (warnings := []).append) as checkout:
-        assert not (checkout.root / "envs").exists()
-        assert checkout.experiment.read_text() == "a:"
-    assert warnings == ["envs links out of the commit, so it is removed."]
 
 
 def test_the_rules_turn_off_evaluation_and_schedulers(tmp_path):
@@ -369,12 +366,63 @@ def test_no_wrapper_inflates_the_score(workspace):
     assert 0.3 < rich["mean_return"] < 4
     assert choosy["returns"] == honest["returns"]
     loop = Loop(make_trial("pinned", env_config={"env_name": "maze"}, **TINY))
-    with Referee("maze", 0).watching():
-        env = loop.trial.make_env([0] * 8)
-        env.reset(np.arange(8))
-    assert len(set(env._meter.level_seeds)) == 8
+    with refereed(Referee("maze", 8, "a secret")):
+        frames = loop.trial.make_env([0] * 8).reset(np.arange(8))
+    assert len({frame.tobytes() for frame in frames}) == 8
     with pytest.raises(InputError, match="sets num_levels to 1, but the rules ask for 0"):
         check_game(make_trial("one_level", **TINY), 0, 1000)
+
+
+@pytest.mark.parametrize("envs", [1, 4])
+def test_each_level_is_played_once_whatever_the_number_of_envs(envs):
+    referee, rows = Referee("starpilot", 6, "a secret", with_clip=True), list(range(envs))
+    referee.reset(0, rows)
+    while not referee.is_done:
+        _, _, terminated, truncated, info = referee.step(0, rows, [9] * envs)
+        assert not info["level_seed"].any()
+        if (ended := np.flatnonzero(terminated | truncated).tolist()) and not referee.is_done:
+            referee.reset(0, ended)
+    levels = draw_levels("a secret", "starpilot", 6)
+    assert referee.returns == [play_alone("starpilot", level, 9)[1] for level in levels]
+    assert len(set(referee.returns)) > 1
+    assert not set(levels) & set(draw_levels("another secret", "starpilot", 6))
+    assert referee.clip
+    with pytest.raises(ScoringDone):
+        referee.reset(0, rows)
+
+
+def test_a_level_can_be_neither_skipped_nor_tried_again():
+    referee = Referee("maze", 2, "a secret")
+    first, second = (
+        play_alone("maze", level, 4)[0] for level in draw_levels("a secret", "maze", 2)
+    )
+    referee.reset(0, [0])
+    referee.close(0)
+    for _ in range(2):
+        assert (referee.reset(1, [0])[0][0] == first).all()
+    referee.step(1, [0], [4])
+    assert (referee.reset(1, [0])[0][0] == second).all()
+    with pytest.raises(InputError, match="one action from 0 to 14"):
+        referee.step(1, [0], [-1])  # It would end the episode.
+    referee.step(1, [0], [4])
+    referee.close(1)
+    assert referee.returns == [0, 0]
+
+
+def test_the_training_seed_does_not_choose_the_test_levels(workspace, monkeypatch):
+    def first_frames(seed):
+        seen = []
+        monkeypatch.setattr(Referee, "step", mock.Mock(side_effect=EOFError))
+        monkeypatch.setattr(Referee, "reset", lambda *a: seen.append(reset(*a)) or seen[-1])
+        trial = make_trial(
+            "procgen_env_wrapper", env_config={"env_name": "maze"}, seed=seed, **TINY
+        )
+        with pytest.raises(EOFError):
+            score(save(Loop(trial), workspace / str(seed)), 3)
+        return seen[0][0]
+
+    reset = Referee.reset
+    assert (first_frames(1) == first_frames(2)).all()
 
 
 def test_no_wrapper_overspends(workspace):
@@ -416,62 +464,9 @@ def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(
     assert json.loads(out.read_text()) == grade
 
 
-def test_a_pushed_tag_is_graded_through_its_own_run_sh(tmp_path):
-    bare, mine, mark = tmp_path / "our course.git", tmp_path / "mine", tmp_path / "mark"
-    write_experiments(mine, a=experiment("procgen_env_wrapper", **TINY))
-    script = (
-        (ROOT / "run.sh").read_text().replace("experiments/procgen-starter-example", "experiment")
-    )
-    script = script.replace("+=(--resume)\n", "+=(--resume --set config.num_env_runners=1)\n")
-    write(
-        mine / "run.sh", script.replace("set -euo", f'echo "$AICROWD_IS_GRADING" >{mark}; set -euo')
-    )
-    shutil.copy(ROOT / "train.py", mine)
-    git = ["git", "-c", "user.name=A | <b>", "-c", "user.email=a@example.org", "-C", mine]
-    run(["git", "init", "--bare", bare])
-    for words in (["init"], ["add", "."], ["commit", "-m", "a"], ["tag", "submission-a|b"]):
-        run([*git, *words])
-    write(mine / "experiment.yaml", "broken")
-    for words in (["commit", "-am", "b"], ["tag", "submission-broken"], ["tag", "submission-same"]):
-        run([*git, *words])
-
-    flags = ("--games", "bigfish", "--steps", 256, "--episodes", 2)
-    assert "no sandbox" in CliRunner().invoke(app, list(map(str, ["host", bare, *flags]))).stderr
-    assert "Queued" in run([*git, "push", "--tags", bare]).stderr
-    assert not any(bare.glob("competition/grades/*.json"))  # The push has not waited.
-
-    def settled():
-        time.sleep(1)
-        board = bare / "competition/leaderboard.json"
-        entries = json.loads(board.read_text())["submissions"] if board.exists() else []
-        return all(entry["status"] != "waiting" for entry in entries) and entries
-
-    good, broken = wait_for(settled, 400)
-    assert (good["rank"], good["tag"], good["status"]) == (1, "submission-a|b", "graded")
-    assert (broken["rank"], broken["tag"], broken["status"]) == (
-        None,
-        "submission-broken",
-        "failed",
-    )
-    assert mark.read_text() == "1\n"
-    (record,) = bare.glob("competition/runs/*/*/run.json")
-    assert json.loads(record.read_text())["requested"]["config"]["num_env_runners"] == 1
-    assert audit.Audit.read(record.parent).total_steps == 256
-    lines = (bare / "competition/leaderboard.md").read_text().splitlines()[2:]
-    assert [line.count("|") for line in lines] == [7] * 4
-    with pytest.raises(InputError, match="graded under other rules"):
-        Competition(bare).install(["--steps=1"])
-
-
-def test_stored_grades_of_format_1_still_open(tmp_path):
+def test_stored_scores_of_format_1_still_open():
     stored = json.loads((DATA / "grade_1/score.json").read_text())
     checkpoint = SimpleNamespace(
         description=SimpleNamespace(sha256={POLICY: stored["policy_sha256"]})
     )
     assert len(stored_score(DATA / "grade_1", checkpoint)["returns"]) == 100
-
-    run(["git", "init", "--bare", tmp_path])
-    grade = json.loads((DATA / "grade_1/grade.json").read_text())
-    write(tmp_path / f"competition/grades/{'0' * 40}.json", json.dumps(grade))
-    (entry,) = Competition(tmp_path).standings()
-    assert (entry["rank"], entry["score"]) == (1, grade["games"]["coinrun"]["normalized_return"])

@@ -164,3 +164,34 @@ def test_a_new_workspace_ignores_secret_files(workspace, existing):
     ignored = [".env", ".venv/a", *(["results/a"] if existing else [])]
     assert git(workspace, "check-ignore", *ignored, ".env.example").split() == ignored
     assert "**/.env\n" in (workspace / ".dockerignore").read_text()
+
+
+def test_invisible_characters_in_tags_end_in_no_traceback(mine, remote):
+    with pytest.raises(InputError, match=r"NO-BREAK SPACE \(U\+00A0\)"):
+        submit("v\u00a01", "aicrowd")
+    git(mine, "tag", "submission-old\u00a0one\u2028")
+    git(mine, "push", "aicrowd", "--tags")
+    with pytest.raises(InputError, match="already submitted as submission-old\u00a0one\u2028"):
+        submit("v1", "aicrowd")
+
+
+def test_submodules_and_lfs_files_are_refused(mine, remote):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n"
+    write(mine / "data/table.bin", pointer)
+    write(mine / "notes.txt", f"A pointer looks like this:\n{pointer}")
+    (mine / "vendor").mkdir()
+    git(mine, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor")
+    git(mine, "add", "data", "notes.txt")
+    git(mine, "commit", "-m", "More")
+    with pytest.raises(InputError, match=r"(?s)vendor: is a submodule.*table\.bin: is in Git") as e:
+        submit("v1", "aicrowd")
+    assert "notes.txt" not in str(e.value)
+    assert git(remote, "for-each-ref") == ""
+
+
+def test_a_repository_of_another_user_is_named_as_such(mine, remote, monkeypatch):
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    with pytest.raises(InputError, match=r"belongs to another user.*safe\.directory '.*workspace'"):
+        submit("v1", "aicrowd")

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from procgen_kit.cli import flags
+from procgen_kit.cli import competition_commands, flags
 from procgen_kit.cli.report import report
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
@@ -168,62 +168,8 @@ def collect(
     raise typer.Exit(collect(checkpoint, episodes, out.expanduser(), noise or [0], seed, config))
 
 
-@app.command()
-def grade(
-    file: flags.OptionalFile = None,
-    tag: flags.Tag = None,
-    games: flags.Games = None,
-    track: flags.TrackOption = flags.Track.sample_efficiency,
-    steps: flags.Budget = None,
-    time_limit: flags.TimeLimit = None,
-    episodes: flags.GradedEpisodes = 1000,
-    seeds: flags.Seeds = None,
-    local_dir: flags.LocalDir = None,
-    json_file: flags.JsonFile = None,
-    no_mlflow: flags.NoMlflow = False,
-    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,  # Always so.
-) -> None:
-    """Train and score an experiment on each game, under the competition's rules.
-
-    The same command continues an interrupted grade. --tag runs that commit's code with no sandbox.
-    """
-    from procgen_kit.cli.grade import grade
-    from procgen_kit.grading.rules import Rules
-    from procgen_kit.runs.folder import Destination
-
-    rules = Rules.from_flags(games or [], track.value, steps, time_limit, episodes, seeds or [])
-    raise typer.Exit(
-        grade(file, tag, rules, Destination(local_dir, mlflow=not no_mlflow), json_file)
-    )
-
-
-@app.command()
-def host(
-    repository: flags.BareRepository,
-    games: flags.Games = None,
-    track: flags.TrackOption = flags.Track.sample_efficiency,
-    steps: flags.Budget = None,
-    time_limit: flags.TimeLimit = None,
-    episodes: flags.GradedEpisodes = 1000,
-    seeds: flags.Seeds = None,
-) -> None:
-    """Install a git hook that grades each submission-* tag pushed, with no sandbox."""
-    from procgen_kit.cli.competition import host
-    from procgen_kit.grading.rules import Rules
-
-    rules = Rules.from_flags(games or [], track.value, steps, time_limit, episodes, seeds or [])
-    host(repository, rules.flags())
-
-
-@app.command()
-def leaderboard(
-    repository: flags.BareRepository,
-    grade: Annotated[bool, typer.Option("--grade", help="First grade what is waiting.")] = False,
-) -> None:
-    """Show the standings of a hosted competition."""
-    from procgen_kit.cli.competition import leaderboard
-
-    leaderboard(repository, grade)
+for competition_command in competition_commands.COMMANDS:
+    app.command()(competition_command)
 
 
 app.command()(report)
@@ -240,24 +186,6 @@ def export(
     from procgen_kit.cli.export import export
 
     export(choose_checkpoint(path, best=best), out)
-
-
-@app.command()
-def validate() -> None:
-    """Check this workspace against the competition's rules."""
-    from procgen_kit.cli.submission import validate
-
-    validate()
-
-
-@app.command()
-def submit(
-    name: str, remote: Annotated[str, typer.Option(help="The git remote to push to.")] = "aicrowd"
-) -> None:
-    """Validate, tag this commit as submission-NAME, and push the tag with the branch."""
-    from procgen_kit.cli.submission import submit
-
-    submit(name, remote)
 
 
 @app.command("list")

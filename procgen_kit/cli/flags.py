@@ -1,6 +1,5 @@
 """The flags of the commands."""
 
-import enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -79,17 +78,3 @@ UseShelve = Annotated[bool, typer.Option("--use-shelve", help="With --out: write
 TrackProgress = Annotated[
     bool, typer.Option("--track-progress", help="With --out: count episodes in a file beside it.")
 ]
-
-
-class Track(enum.StrEnum):
-    sample_efficiency = "sample-efficiency"
-    generalization = "generalization"
-
-
-Tag = Annotated[str | None, _text("submission-NAME", "Instead of -f: this tag, by its run.sh.")]
-Games = Annotated[list[str] | None, _text("NAME", "Repeat it for several.  [default: all 16]")]
-TrackOption = Annotated[Track, typer.Option(help="Train on all levels, or on 200.")]
-Budget = Annotated[float | None, _text("N", "Game steps for each game.  [default: 8e6]")]
-TimeLimit = Annotated[float | None, _text("S", "Seconds for each game.  [default: 7200]")]
-GradedEpisodes = Annotated[int, typer.Option(min=1, help="Episodes that score each game.")]
-BareRepository = Annotated[Path, typer.Argument(help="A bare git repository.")]

@@ -1,123 +1,135 @@
 """`procgen-kit grade`."""
 
 import contextlib
+import hashlib
 import json
+import re
+import secrets
 import signal
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from procgen_kit.cli import output
-from procgen_kit.cli.destinations import check_file
+from procgen_kit.cli.destinations import check_file, make_writable
 from procgen_kit.cli.train import RayOptions, train
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.experiment.machine import this_machine
-from procgen_kit.grading import results
-from procgen_kit.grading.checkout import Checkout, checked_out
+from procgen_kit.grading import bubblewrap, results, startup
+from procgen_kit.grading.checkout import checked_out, find_tag
+from procgen_kit.grading.commit_grade import CommitGrade
 from procgen_kit.grading.compliance import begin_audit
-from procgen_kit.grading.rules import TRAINING_LEVELS, Entry, Rules
-from procgen_kit.grading.scoring import check_game
+from procgen_kit.grading.limits import Limits
+from procgen_kit.grading.rules import Entry, Rules
+from procgen_kit.grading.sandbox import Sandbox
 from procgen_kit.runs.folder import RECORD, Destination
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.storage import is_uri
 
-_SECONDS_BESIDE_TRAINING = 600
 _TO_GO_ON = "Interrupted. To continue, run the same command again."
+_LEVEL_SEED = ".level-seed"
 
 
-def grade(
-    file: Path | None, tag: str | None, rules: Rules, where: Destination, json_file: Path | None
-) -> int:
+def grade_file(file: Path, rules: Rules, where: Destination, json_file: Path | None) -> int:
     """Train and score each game by the rules, print the grade, and return the exit status."""
-    if bool(file) == bool(tag):
-        raise InputError("give either -f FILE or --tag submission-NAME.")
-    if where.local_dir:
-        if is_uri(where.local_dir):
-            raise InputError("--local-dir: a grade needs a folder on this machine.")
-        where = replace(where, local_dir=str(Path(where.local_dir).expanduser().absolute()))
-    elif tag:
-        where = replace(where, local_dir="~/ray_results")  # Not wherever the submission says.
-    if json_file:
-        check_file(json_file := json_file.absolute(), "--json")
-
-    with contextlib.ExitStack() as stack:
-        checkout = stack.enter_context(checked_out(Path.cwd(), tag, output.notice)) if tag else None
-        file = checkout.experiment if checkout else file
-        assert file
-        with collecting_notices() as notices:
-            entry = Entry.of(file, rules, checkout.commit if checkout else None)
-        for text in notices:
-            output.notice(text)
-        refusals = _refusals(entry)
-        games = [game for game in rules.games if game not in refusals]
-        folder = where.folder(entry.trials(games[:1])[0])
-        begin_audit(folder)
-        runs, status = results.collect(folder, rules, refusals), 0
-        if not all(run.is_finished for run in runs if run.game in games):
-            resume = any(folder.glob(f"*/{RECORD}"))
-            status = _train(entry, games, replace(where, resume=resume), checkout)
-            if status > 128:
-                output.console.print(_TO_GO_ON)
-                return status
-            runs = results.collect(folder, rules, refusals)
-        if status == 2 and not any(run.checkpoint for run in runs):
-            raise InputError(f"the run.sh of {tag} refused to train.")
-        _roll_out(runs, rules.episodes)
-
-    summary = results.summarize(runs, rules)
-    summary |= {"tag": tag, "commit": checkout.commit if checkout else None}
-    if json_file:
-        json_file.write_text(json.dumps(summary, indent=2) + "\n")
-    _show(summary)
-    output.console.print(f"Results: {folder}")
-    return int(bool(summary["failed"]))
-
-
-def _refusals(entry: Entry) -> dict[str, str]:
-    """Return the error of each game that cannot begin. If none can, raise the first."""
-    refusals, machine = {}, this_machine()
-    for game in entry.rules.games:
-        try:
-            with located(entry.file.name):
-                trial = entry.trials([game])[0]
-                check_game(trial, TRAINING_LEVELS[entry.rules.track], entry.rules.steps)
-                prepare([trial], machine)
-        except InputError as error:
-            refusals[game] = str(error)
-    if len(refusals) == len(entry.rules.games):
-        raise InputError(next(iter(refusals.values())))
-    return refusals
-
-
-def _train(entry: Entry, games: list[str], where: Destination, checkout: Checkout | None) -> int:
+    _check_destinations(where.local_dir, json_file)
+    with collecting_notices() as notices:
+        entry = Entry.of(file, rules, None)
+    for text in notices:
+        output.notice(text)
+    refusals = startup.refusals(entry)
+    games = [game for game in rules.games if game not in refusals]
     trials = entry.trials(games)
-    if checkout is None:
-        return train(trials, entry.file, where, RayOptions(), concludes=False)
-    arguments = ["--local-dir", str(where.local_dir), "--experiment-name", entry.name]
-    arguments += [word for setting in entry.settings(games) for word in ("--set", setting)]
-    arguments += [word for seed in entry.rules.seeds for word in ("-s", str(seed))]
-    arguments += ["--resume"] * where.resume
-    seconds = len(trials) * (entry.rules.time_limit + _SECONDS_BESIDE_TRAINING)
-    return checkout.train(
-        arguments, seconds, {} if where.mlflow else {"PROCGEN_KIT_NO_MLFLOW": "1"}
-    )
-
-
-def _roll_out(runs: list[results.GradedRun], episodes: int) -> None:
-    def stop(number: int, _: object) -> None:
-        output.console.print(_TO_GO_ON)
-        sys.exit(128 + number)
+    begin_audit(folder := where.folder(trials[0]))
+    runs = results.collect(folder, rules, refusals)
+    if not all(run.is_finished for run in runs if run.game in games):
+        where = replace(where, resume=any(folder.glob(f"*/{RECORD}")))
+        if (status := train(trials, file, where, RayOptions(), concludes=False)) > 128:
+            output.console.print(_TO_GO_ON)
+            return status
+        runs = results.collect(folder, rules, refusals)
 
     def announce(run: results.GradedRun) -> None:
         mean = f"{run.score['mean_return']:.2f}" if run.score else "failed"
         output.console.print(f"{run.game}, seed {run.seed}: {mean}")
 
-    output.console.print(f"Rolling out {episodes:,} episodes of each, on all levels.")
+    output.console.print(f"Rolling out {rules.episodes:,} episodes of each, on all levels.")
+    with exiting_on_signals():
+        results.score_all(runs, rules.episodes, this_machine(), announce)
+    summary = results.summarize(runs, rules) | {"tag": None, "commit": None}
+    return _conclude(summary, folder, json_file)
+
+
+def grade_tag(
+    name: str,
+    rules: Rules,
+    limits: Limits,
+    is_confined: bool,
+    local_dir: str | None,
+    json_file: Path | None,
+) -> int:
+    """Grade a tag of the current repository in the sandbox, and return the exit status."""
+    _check_destinations(local_dir, json_file)
+    repository, tag, commit = find_tag(Path.cwd(), name)
+    parent = Path(local_dir or "~/ray_results").expanduser().resolve()
+    if is_confined:
+        bubblewrap.require()
+        bubblewrap.check_hidden(parent)
+    make_writable(parent, "--local-dir")
+    facts = json.dumps([commit, asdict(replace(rules, episodes=0))])
+    stem = re.sub(r"[^\w.-]+", "-", tag, flags=re.ASCII)[:40]
+    folder = parent / f"{stem}-{rules.track}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
+
+    def log(text: str) -> None:
+        print(text, end="", flush=True)
+
+    with (
+        exiting_on_signals(),
+        located(tag),
+        checked_out(repository, commit, limits, output.notice) as root,
+    ):
+        sandbox = Sandbox(root, limits, log, is_confined)
+        grade = CommitGrade(sandbox, rules, _level_seed(parent), folder, lambda s: log(f"[{s}]\n"))
+        summary = grade.run()
+    return _conclude(summary | {"tag": name, "commit": commit}, folder, json_file)
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turn SIGINT and SIGTERM into SystemExit, so that the block cleans up."""
+
+    def stop(number: int, _: object) -> None:
+        output.console.print(_TO_GO_ON)
+        sys.exit(128 + number)
+
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, stop))
-        results.score_all(runs, episodes, this_machine(), announce)
+        yield
+
+
+def _level_seed(parent: Path) -> str:
+    """Return the secret that gives every tag graded into this folder the same levels."""
+    (file := parent / _LEVEL_SEED).touch(0o600)
+    if not file.read_text():
+        file.write_text(secrets.token_hex(16))
+    return file.read_text().strip()
+
+
+def _check_destinations(local_dir: str | None, json_file: Path | None) -> None:
+    if local_dir and is_uri(local_dir):
+        raise InputError("--local-dir: a grade needs a folder on this machine.")
+    if json_file:
+        check_file(json_file, "--json")
+
+
+def _conclude(summary: dict[str, Any], folder: Path, json_file: Path | None) -> int:
+    if json_file:
+        json_file.write_text(json.dumps(summary, indent=2) + "\n")
+    _show(summary)
+    output.console.print(f"Results: {folder}")
+    return int(bool(summary["failed"]))
 
 
 def _show(summary: dict[str, Any]) -> None:

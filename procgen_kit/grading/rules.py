@@ -52,6 +52,17 @@ def check_pool(task: str, settings: Mapping[str, Any], game: str, num_levels: in
         )
 
 
+def check_levels(task: str, settings: Mapping[str, Any], game: str, num_levels: int) -> None:
+    """Refuse a pool that is not the standard `game`, on exactly its first `num_levels` levels."""
+    check_pool(task, settings, game, num_levels)
+    for key, wanted in (("num_levels", num_levels), ("start_level", 0)):
+        if settings.get(key, 0) != wanted:
+            raise InputError(
+                f"the env sets {key} to {settings[key]}, but the rules ask for {wanted}."
+                " It should pass its env_config on to the game."
+            )
+
+
 @dataclass(frozen=True)
 class Rules:
     games: tuple[str, ...]
@@ -64,12 +75,12 @@ class Rules:
     @classmethod
     def from_flags(
         cls,
-        games: Sequence[str],
-        track: str,
-        steps: float | None,
-        time_limit: float | None,
-        episodes: int,
-        seeds: Sequence[int],
+        games: Sequence[str] = (),
+        track: str = "sample-efficiency",
+        steps: float | None = None,
+        time_limit: float | None = None,
+        episodes: int = 1000,
+        seeds: Sequence[int] = (),
     ) -> "Rules":
         known, names = list(shipped.games()), " ".join(games).replace(",", " ").split()
         for name in names or games:
@@ -85,12 +96,6 @@ class Rules:
             raise InputError("-s: a seed is given twice, which would train the same agent twice.")
         chosen = tuple(game for game in known if game in names or not names)
         return cls(chosen, track, int(steps), float(time_limit), episodes, tuple(sorted(seeds)))
-
-    def flags(self) -> list[str]:
-        """Return the flags of `grade` that give these rules."""
-        words = [f"--track={self.track}", f"--steps={self.steps}"]
-        words += [f"--time-limit={self.time_limit}", f"--episodes={self.episodes}"]
-        return [*words, *(f"--games={g}" for g in self.games), *(f"--seed={s}" for s in self.seeds)]
 
 
 @dataclass(frozen=True)

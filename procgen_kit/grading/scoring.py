@@ -8,76 +8,79 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
-from procgen_kit.errors import InputError, RunError, describe, report
+from procgen_kit.environments.vector_env import Rows, Step, VectorWrapper
+from procgen_kit.errors import InputError, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
 from procgen_kit.experiment.stored import stored_trial
-from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading.games import normalized
-from procgen_kit.grading.referee import Referee, Refereed
+from procgen_kit.grading.referee import PUBLIC_SEED, Referee
+from procgen_kit.grading.refereed_pools import refereed
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.seeding import derive_seed
 from procgen_kit.subprocesses import end_with_parent, module_command
+from procgen_kit.trees import Tree
 
 SCORE, FORMAT_VERSION = "score.json", 1
-
-
-def check_game(trial: Trial, levels: int, budget: int) -> None:
-    """Build a runner's envs, so that a broken rule shows in seconds instead of after training."""
-    referee = Referee(trial.config.env_config["env_name"], levels)
-    rows, before = np.arange(trial.config.num_envs_per_env_runner), pools.all_steps.total
-    try:
-        with referee.watching(), closing(trial.make_env(rows.tolist())) as env:
-            steps = pools.all_steps.total - before
-            if not referee.has_seen_the_game:
-                env.reset(rows)
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        raise InputError(f"the env cannot be made: {describe(error)}") from None
-    if not referee.has_seen_the_game:
-        raise InputError(f"env: '{trial.experiment.env}' does not play the kit's Procgen.")
-    if steps and steps + trial.stop["timesteps_total"] > budget:
-        raise InputError(
-            f"the env takes {steps:,} game steps while it is built, which with training would pass"
-            f" the budget of {budget:,}. Take them in `reset`, where training counts them."
-        )
+_MOST_IDLE_MOVES = 1000
 
 
 def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
+    """Play the public levels in this process, and return the contents of `SCORE`."""
+    description = checkpoint.description
+    game = description.experiment["config"]["env_config"]["env_name"]
+    with closing(Referee(game, episodes, PUBLIC_SEED)) as referee:
+        play(checkpoint, episodes, referee)
+    return score_of(referee, description.sha256[POLICY], description.result["timesteps_total"])
+
+
+def play(checkpoint: Checkpoint, episodes: int, referee: Any) -> None:
+    """Play the referee's games with a checkpoint's policy and env, until the referee ends it."""
     trained = stored_trial(checkpoint.description.name, checkpoint.description.experiment)
-    game, config = trained.config.env_config["env_name"], trained.config
+    config = trained.config
     levels = {"num_levels": 0} if "num_levels" in config.env_config else {}
-    seed = derive_seed(config.seed or 0, "grade")
-    referee = Referee(game, 0, episodes, seed)
-    with referee.watching():
+    with refereed(referee):
         rollout = Rollout(
             trained.for_rollout({"env_config": levels, "horizon": None}),
             checkpoint.weights(),
             episodes,
-            seed,
+            derive_seed(config.seed or 0, "grade"),
             best_device(),
             guard=_Strict(config.env_timeout_s),
-            wrap=lambda env: Refereed(env, referee),
+            wrap=_MustPlay,
         )
         for _ in rollout.play(endless=True):
             pass
-    returns = referee.returns
+
+
+def score_of(referee: Referee, policy_sha256: str, steps: int) -> dict[str, Any]:
+    mean = statistics.fmean(referee.returns)
     return {
         "format_version": FORMAT_VERSION,
-        "policy_sha256": checkpoint.description.sha256[POLICY],
-        "timesteps_total": checkpoint.description.result["timesteps_total"],
-        "mean_return": statistics.fmean(returns),
-        "normalized_return": normalized(statistics.fmean(returns), game),
-        "returns": returns,
+        "policy_sha256": policy_sha256,
+        "timesteps_total": steps,
+        "mean_return": mean,
+        "normalized_return": normalized(mean, referee.game),
+        "returns": referee.returns,
     }
+
+
+class _MustPlay(VectorWrapper):
+    """Ends a rollout whose env has stopped stepping the game, and so would never be scored."""
+
+    _idle_moves = 0
+
+    def step(self, actions: Tree, rows: Rows) -> Step:
+        before, step = pools.all_steps.total, self.env.step(actions, rows)
+        self._idle_moves = 0 if pools.all_steps.total > before else self._idle_moves + 1
+        if self._idle_moves > _MOST_IDLE_MOVES:
+            raise InputError("the env takes no steps in the kit's Procgen, so cannot be scored.")
+        return step
 
 
 class _Strict(FaultGuard):

@@ -152,6 +152,8 @@ def _files(root: Path, findings: Findings) -> None:
         if (size := file.stat().st_size) > FILE_BYTES:
             problem = f"is {size / 1e6:.0f} MB, and the evaluator removes files over 30 MB."
             findings.problems.append(f"{file.relative_to(root)}: {problem}")
+    if repository.exists() and (head := repository.commit_of("HEAD")):
+        findings.problems += repository.incomplete_parts(head)
     for link in (link.relative_to(root) for link in repository.outward_links()):
         if link.parts[0] in PACKAGES or link.suffix == ".py":
             problem = "links to code outside the workspace, which would not be submitted."

@@ -1,0 +1,1 @@
+"""A competition: private repositories, a queue of submissions, and a leaderboard."""
