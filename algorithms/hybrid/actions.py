@@ -13,7 +13,7 @@ from procgen_kit.api import ExploringPolicy, InputError, Schedule, Tree, value_a
 
 
 class HybridActions(nn.Module):
-    """Goes between that space's actions and one flat vector of all the parameters."""
+    """Converts hybrid actions to and from a choice and one flat vector of all parameters."""
 
     owned: Tensor
     """`[choice, parameter]`: 1 where the parameter belongs to the choice."""
@@ -46,6 +46,6 @@ class HybridActions(nn.Module):
 
 
 def exploring(policy: ExploringPolicy, epsilon: Schedule, like: Tensor) -> Tensor:
-    """Which actions are to be random ones."""
+    """Draw the ε-greedy mask, in the shape of `like`: true where the action is to be random."""
     chance = 1 if policy.is_warming_up else value_at(epsilon, int(policy.timesteps))
     return torch.rand_like(like) < chance

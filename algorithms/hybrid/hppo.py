@@ -43,7 +43,7 @@ class Hybrid(ActionDistribution):
         return self.hybrid.pack(self.choice.mode(logits), self.gaussian.mode(rest))
 
     def log_prob(self, parameters: Tensor, actions: Tree) -> Tensor:
-        """`[..., 2]`: of the choice, and of its own parameters alone."""
+        """Return the log-probabilities of the choice and of its own parameters, `[..., 2]`."""
         (logits, rest), (choices, values) = self._split(parameters), self.hybrid.unpack(actions)
         mean, log_std = rest.chunk(2, -1)
         each = 0.5 * ((values - mean) / log_std.exp()) ** 2 + log_std + 0.5 * math.log(2 * math.pi)

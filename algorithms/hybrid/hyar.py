@@ -22,6 +22,8 @@ from procgen_kit.api import (
 _HIDDEN, _STALE_ERROR, _MOST_FOR_PRETRAINING = 128, 0.1, 20_000
 _SATURATION_PENALTY = 1e-2
 """Q is flat far from the border between two choices, so a saturated actor would stay there."""
+_KL_COEFF = 0.005
+"""Parameters span only -1 to 1, so at a weight of 1 the VAE's posterior collapses."""
 
 
 class HyARConfig(TD3Config):
@@ -52,7 +54,7 @@ class Representation(nn.Module):
     """A table of choices, and a VAE of their parameters given the state and the choice."""
 
     bounds: Tensor
-    """The middle and the reach of the VAE's latents. The policy stays within them."""
+    """The centre and half-width of the central 96% of latents: the latent space constraint."""
 
     def __init__(self, config: HyARConfig, observed: int, hybrid: HybridActions) -> None:
         super().__init__()
@@ -70,18 +72,18 @@ class Representation(nn.Module):
         return mean, log_std.clamp(-6, 2)
 
     def decode(self, seen: Tensor, choices: Tensor, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """The parameters, and the change of state."""
+        """Return the reconstructed parameters and the predicted state residual."""
         outputs = self.decoder(torch.cat([seen, self.table.tanh()[choices], latents], -1))
         return outputs[:, : self.hybrid.size].tanh(), outputs[:, self.hybrid.size :]
 
     def forward(self, seen: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The choice and parameters of a latent action."""
+        """Decode latent actions into their choices and parameters."""
         embeddings, latents = actions.split(self.sizes, -1)
         choices = (embeddings[:, None] - self.table.tanh()).square().sum(-1).argmin(-1)
         return choices, self.decode(seen, choices, self.bounds[0] + self.bounds[1] * latents)[0]
 
     def relabelled(self, data: Tree) -> Tensor:
-        """The stored latent actions, renewed where they no longer mean what was done."""
+        """Return the stored latent actions, re-encoded where they now decode to other actions."""
         seen, (choices, parameters) = data["observations"], self.hybrid.unpack(data["actions"])
         embeddings, latents = data["latents"].split(self.sizes, -1)
         meant, decoded = self(seen, data["latents"])
@@ -151,6 +153,7 @@ class HyAR(TD3[HyARConfig]):
         return super().update(data | {"actions": latents})
 
     def represent(self, data: Tree) -> None:
+        """Take one gradient step on the representation, and move the latents' bounds."""
         vae = self.policy.representation
         noise = torch.randn(len(data["rewards"]), self.config.latent_size, device=self.device)
         self.vae_optimizer.step(self.representation_loss, data | {"noise": noise})
@@ -169,5 +172,5 @@ class HyAR(TD3[HyARConfig]):
         misses = (change - (data["next_observations"] - seen)).square().sum(-1)
         dynamics = (misses * (data["discounts"] > 0)).mean()
         kl = 0.5 * (mean.square() + (2 * log_std).exp() - 2 * log_std - 1).sum(-1).mean()
-        total = error + self.config.dynamics_coeff * dynamics + 0.005 * kl
+        total = error + self.config.dynamics_coeff * dynamics + _KL_COEFF * kl
         return total, {"reconstruction_loss": error, "dynamics_loss": dynamics}

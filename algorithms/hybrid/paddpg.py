@@ -1,4 +1,4 @@
-"""Parameterised-action DDPG (Hausknecht and Stone, 2016), with a Gumbel softmax for the choice."""
+"""Parameterised-action DDPG (Hausknecht and Stone, 2016)."""
 
 from typing import Any
 
@@ -20,8 +20,9 @@ class HybridConfig(DDPGConfig):
 
 
 class PADDPGConfig(HybridConfig):
-    gumbel_temperature: PositiveFloat = 1
-    """Of the softmax through which the choice gets its gradient."""
+    gumbel_temperature: PositiveFloat | None = None
+    """If set, the critic sees a one-hot choice from a Gumbel softmax, and parameters from tanh.
+    Null is the paper's form: it sees the actor's raw outputs, bounded by inverting gradients."""
 
 
 class HybridPolicy(DeterministicPolicy):
@@ -38,9 +39,35 @@ class HybridPolicy(DeterministicPolicy):
         return torch.where(is_random, torch.randint_like(choices, self.hybrid.choices), choices)
 
 
+class ScoringPolicy(HybridPolicy):
+    """Outputs a score for each choice and then all the parameters, and records the `scores`."""
+
+    def forward(self, observations: Tree) -> Tensor:
+        outputs: Tensor = self.network(observations)
+        return outputs
+
+    def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
+        outputs = self(observations)
+        if explore:
+            is_random = exploring(self, self.epsilon, outputs[:, :1])
+            outputs = (2 * torch.rand_like(outputs) - 1).where(is_random, self.explored(outputs))
+        scores, parameters = outputs.split([self.hybrid.choices, self.hybrid.size], -1)
+        return self.hybrid.pack(scores.argmax(-1), parameters.clamp(-1, 1)), {"scores": scores}
+
+
+def with_inverting_gradients(outputs: Tensor) -> Tensor:
+    """Scale each output's gradient by its distance to the bound, ±1, that descent moves it towards.
+
+    Beyond that bound the distance is negative, so the gradient pulls the output back.
+    """
+    values = outputs.detach()
+    outputs.register_hook(lambda gradient: gradient * (1 + gradient.sign() * values) / 2)
+    return outputs
+
+
 class GumbelPolicy(HybridPolicy):
     def parts(self, observations: Tree) -> tuple[Tensor, Tensor]:
-        """The choice's logits, and all the parameters."""
+        """Return the choice's logits, and all the parameters."""
         logits, raw = self.network(observations).split([self.hybrid.choices, self.hybrid.size], -1)
         return logits, raw.tanh()
 
@@ -48,7 +75,7 @@ class GumbelPolicy(HybridPolicy):
         return torch.cat(self.parts(observations), -1)
 
     def for_critic(self, one_hot: Tensor, parameters: Tensor) -> Tensor:
-        """Without the parameters of the choices not taken, which have no effect."""
+        """Join the one-hot choice and its parameters, with 0 for those of the other choices."""
         return torch.cat([one_hot, parameters * (one_hot.detach() @ self.hybrid.owned)], -1)
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
@@ -59,30 +86,38 @@ class GumbelPolicy(HybridPolicy):
 
 @register_algorithm("PADDPG")
 class PADDPG(DDPG[PADDPGConfig]):
-    """DDPG for hybrid actions. The choice gets its gradient through a Gumbel softmax."""
+    """DDPG for hybrid actions, whose actor scores each choice and gives all their parameters."""
 
-    policy: GumbelPolicy
+    policy: Any
     config_class = PADDPGConfig
 
     @classmethod
-    def make_policy(cls, config: PADDPGConfig, task: Task) -> GumbelPolicy:
-        return GumbelPolicy(config, task, with_logits=True)
+    def make_policy(cls, config: PADDPGConfig, task: Task) -> HybridPolicy:
+        policy_class = GumbelPolicy if config.gumbel_temperature else ScoringPolicy
+        return policy_class(config, task, with_logits=True)
 
-    def _for_critic(self, choices: Tensor, parameters: Tensor) -> Tensor:
+    def _one_hot_action(self, choices: Tensor, parameters: Tensor) -> Tensor:
         one_hot = nn.functional.one_hot(choices, self.policy.hybrid.choices).float()
-        return self.policy.for_critic(one_hot, parameters)
+        actions: Tensor = self.policy.for_critic(one_hot, parameters)
+        return actions
 
     def update(self, data: dict[str, Tree]) -> Tensor | None:
-        return super().update(
-            data | {"actions": self._for_critic(*self.policy.hybrid.unpack(data["actions"]))}
-        )
+        choices, parameters = self.policy.hybrid.unpack(data["actions"])
+        if self.config.gumbel_temperature:
+            return super().update(data | {"actions": self._one_hot_action(choices, parameters)})
+        return super().update(data | {"actions": torch.cat([data["scores"], parameters], -1)})
 
     def next_actions(self, observations: Tree) -> Tensor:
-        logits, parameters = self.target_actor.module.parts(observations)
-        return self._for_critic(logits.argmax(-1), parameters)
+        if self.config.gumbel_temperature:
+            logits, parameters = self.target_actor.module.parts(observations)
+            return self._one_hot_action(logits.argmax(-1), parameters)
+        return super().next_actions(observations).clamp(-1, 1)
 
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
-        logits, parameters = policy.parts(observations)
-        one_hot = nn.functional.gumbel_softmax(logits, self.config.gumbel_temperature, hard=True)
-        q = self.critics(observations, policy.for_critic(one_hot, parameters), first=True)
-        return _LOGIT_PENALTY * logits.square().mean() - q.mean(), {}
+        if temperature := self.config.gumbel_temperature:
+            logits, parameters = policy.parts(observations)
+            one_hot = nn.functional.gumbel_softmax(logits, temperature, hard=True)
+            q = self.critics(observations, policy.for_critic(one_hot, parameters), first=True)
+            return _LOGIT_PENALTY * logits.square().mean() - q.mean(), {}
+        actions = with_inverting_gradients(policy(observations))
+        return -self.critics(observations, actions, first=True).mean(), {}
