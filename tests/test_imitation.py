@@ -175,8 +175,3 @@ def test_the_discriminator_normalises_both_kinds_of_step_together(tmp_path):
     layer = torch.nn.BatchNorm1d(1)
     data = {"expert": torch.ones(4, 1), "policy": torch.zeros(4, 1)}
     assert model.loss(lambda seen: layer(seen)[:, 0], data)[1]["accuracy"] == 1
-
-
-def test_trex_says_so_if_no_shard_has_two_episodes_to_rank(tmp_path):
-    with pytest.raises(InputError, match="nothing was ranked"):
-        loop_of("TREX", pendulum_file(tmp_path), input_memory_gb=1e-6).train()

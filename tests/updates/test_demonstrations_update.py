@@ -16,6 +16,7 @@ from tiny_tasks import (
     calls_of,
     fix_noise,
     learn,
+    perturb,
     steps_of,
     tanh_normal,
 )
@@ -43,9 +44,11 @@ def test_dqfd_sums_the_one_step_n_step_margin_and_l2_losses(space, tmp_path):
     """Hester et al.'s J(Q). The branches of a multi-discrete action are averaged."""
     demonstrations, play = Steps(space), Steps(space, 1)
     play.actions = play.actions.view(12, -1)
+    demonstrations.rewards /= 20  # So that some targets lie between the branches' values.
     config = {"n_step": 3, "n_step_coeff": 0.6, "margin": 0.5, "margin_coeff": 1.3}
-    config |= {"l2_coeff": 0.02, "demo_ratio": 0.5, "pretraining_updates": 0}
+    config |= {"l2_coeff": 0.02, "demo_ratio": 0.6, "pretraining_updates": 0}
     dqfd = build("DQfD", space, input=demonstrations.write(tmp_path), **Q_LEARNING, **config)
+    perturb(dqfd.policy.head, 3)
     minibatches, steps = calls_of(dqfd, "update"), steps_of(dqfd.optimizer, dqfd.policy)
     learn(dqfd, play.batch())
     metrics = learn(dqfd, play.batch())
@@ -109,6 +112,7 @@ def test_r2d3_learns_from_both_buffers_and_burns_demonstrations_in_from_an_empty
     play.actions, states = play.actions[:, None], torch.randn(12, 8).half()
     config = {"sequence_length": 3, "burn_in": 1, "n_step": 2, "memory_size": 4, "demo_ratio": 0.5}
     config |= {"input": demonstrations.write(tmp_path), "value_rescaling": False}
+    config |= {"train_batch_size": 21}  # The two buffers' shares cannot be equal.
     r2d3 = build("R2D3", DISCRETE, **Q_LEARNING | config)
     states = states.view(r2d3.policy.initial_state(torch.arange(12)).shape)
     minibatches, steps = calls_of(r2d3, "update"), steps_of(r2d3.optimizer, r2d3.policy)
@@ -140,6 +144,16 @@ def test_r2d3_learns_from_both_buffers_and_burns_demonstrations_in_from_an_empty
     assert {(demonstrations, 2), (play, 2)} <= offsets
     assert_gradient(step, loss)
     assert_metrics(metrics, total_loss=loss)
+
+
+def test_r2d3_learns_from_a_minibatch_of_demonstrations_alone(tmp_path):
+    demonstrations = Steps(DISCRETE)
+    config = {"sequence_length": 3, "burn_in": 0, "n_step": 2, "memory_size": 4, "demo_ratio": 1}
+    r2d3 = build("R2D3", DISCRETE, input=demonstrations.write(tmp_path), **Q_LEARNING | config)
+    minibatches = calls_of(r2d3, "update")
+    learn(r2d3, Steps(DISCRETE, 1).batch())
+    rows = demonstrations.rows(minibatches[0]["observations"][:, 0])
+    assert minibatches[0]["actions"][:, 0].equal(demonstrations.actions[rows, None])
 
 
 def test_sqil_is_sac_with_a_reward_of_1_for_demonstrations_and_0_for_play(tmp_path, monkeypatch):

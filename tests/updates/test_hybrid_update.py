@@ -22,6 +22,8 @@ from tiny_tasks import (
 )
 from torch.distributions import Categorical, Normal, kl_divergence
 
+from procgen_kit.api import InputError
+
 BOXES = spaces.Tuple(spaces.Box(-1, 1, (size,), np.float32) for size in (1, 0, 3))
 HYBRID = spaces.Tuple([DISCRETE, BOXES])
 OWNED = torch.tensor([[1.0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]])
@@ -36,6 +38,12 @@ REPLAY = {
 
 def flat(actions):
     return actions[0], torch.cat(actions[1], -1)
+
+
+@pytest.mark.parametrize("boxes", [BOXES[:2], [*BOXES[:2], spaces.Box(0, np.inf, (1,))]])
+def test_each_choice_needs_one_bounded_box(boxes):
+    with pytest.raises(InputError, match="needs hybrid actions"):
+        build("HPPO", spaces.Tuple([DISCRETE, spaces.Tuple(boxes)]))
 
 
 def hppo_distributions(outputs):
@@ -131,7 +139,7 @@ def test_pdqn_backs_up_the_best_choice_and_climbs_the_sum_of_all_qs(run, twin_q)
 
 
 def test_paddpg_feeds_the_critic_all_its_outputs_and_inverts_their_gradients():
-    paddpg, data = build("PADDPG", HYBRID, **REPLAY), Steps(DISCRETE)
+    paddpg, data = build("PADDPG", HYBRID, twin_q=True, **REPLAY), Steps(DISCRETE)
     actor, critics = copy.deepcopy((paddpg.target_actor.module, paddpg.target_critics.module))
     rows, critic_step, actor_step, _ = one_update(paddpg, data, data.played_by(paddpg.policy))
 
@@ -139,8 +147,8 @@ def test_paddpg_feeds_the_critic_all_its_outputs_and_inverts_their_gradients():
     assert choices.equal(data.extras["scores"].argmax(1))
     seen, following = data.observations[rows], data.next_observations[rows]
     assert actor.network(following).min() < -1 < 1 < actor.network(following).max()
-    values = critics(following, actor.network(following).clamp(-1, 1))[0, :, 0]
-    q = critic_step.module(seen, torch.cat([data.extras["scores"], parameters], 1)[rows])[0, :, 0]
+    values = critics(following, actor.network(following).clamp(-1, 1))[..., 0].amin(0)
+    q = critic_step.module(seen, torch.cat([data.extras["scores"], parameters], 1)[rows])[..., 0]
     assert_td_gradient(critic_step, q, data, rows, values)
 
     outputs = actor_step.module.network(seen)
@@ -153,7 +161,8 @@ def test_paddpg_feeds_the_critic_all_its_outputs_and_inverts_their_gradients():
 
 def test_paddpgs_gumbel_form_has_a_straight_through_gradient(monkeypatch):
     """The estimator is that of Jang et al., 2017."""
-    paddpg, data = build("PADDPG", HYBRID, gumbel_temperature=0.6, **REPLAY), Steps(DISCRETE)
+    config = REPLAY | {"gumbel_temperature": 0.6, "twin_q": True}
+    paddpg, data = build("PADDPG", HYBRID, **config), Steps(DISCRETE)
     actor, critics = copy.deepcopy((paddpg.target_actor.module, paddpg.target_critics.module))
     noise = torch.empty(SIZE, 3).exponential_()
     monkeypatch.setattr(torch.Tensor, "exponential_", lambda self: noise[: len(self)])
@@ -164,8 +173,9 @@ def test_paddpgs_gumbel_form_has_a_straight_through_gradient(monkeypatch):
 
     seen, following = data.observations[rows], data.next_observations[rows]
     outputs = actor.network(following)
-    values = critics(following, action(outputs[:, :3].argmax(1), outputs[:, 3:].tanh()))[0, :, 0]
-    q = critic_step.module(seen, action(*flat(data.actions))[rows])[0, :, 0]
+    values = critics(following, action(outputs[:, :3].argmax(1), outputs[:, 3:].tanh()))[..., 0]
+    values = values.amin(0)
+    q = critic_step.module(seen, action(*flat(data.actions))[rows])[..., 0]
     assert_td_gradient(critic_step, q, data, rows, values)
 
     logits, raw = actor_step.module.network(seen).split([3, 4], 1)
@@ -219,14 +229,14 @@ def test_hyars_representation_descends_the_vae_and_dynamics_losses(log_std_shift
     posterior = encode(trained, seen, choices, parameters)
     low, high = np.percentile((posterior.mean + posterior.scale * noise).detach(), [2, 98], 0)
     centre, reach = 0.02 * (high + low) / 2, 0.98 + 0.02 * (high - low + 1e-3) / 2
-    assert_close(trained.bounds, torch.tensor(np.array([centre, reach])).float())
+    np.testing.assert_allclose(trained.bounds, [centre, reach], atol=2e-6, rtol=1e-6)
 
 
 def test_hyar_runs_td3_on_latent_actions_and_relabels_the_stale_ones(monkeypatch):
     config = {"pretraining_updates": 0, "representation_lr": 0, "target_noise": 0}
     hyar, data = build("HyAR", HYBRID, **HYAR | config), Steps(DISCRETE)
     vae, stored = hyar.policy.representation, 2 * torch.rand(12, 5) - 1
-    vae.bounds.copy_(torch.tensor([[0.3, -0.2, 0.1], [0.2, 0.6, 1.5]]))
+    vae.bounds.copy_(torch.tensor([[0.3, -0.5, 0.1], [0.2, 0.3, 1.5]]))
     hyar.updates = 1  # The bounds stay put between the representation's steps.
     with torch.no_grad():
         meant, decoded = decode_action(vae, data.observations, stored)
@@ -249,7 +259,7 @@ def test_hyar_runs_td3_on_latent_actions_and_relabels_the_stale_ones(monkeypatch
         means = encode(vae, seen, choices[rows], parameters[rows]).mean
     actions[moved, :2] = embeddings[moved]
     actions[stale, 2:] = ((means - vae.bounds[0]) / vae.bounds[1])[stale]
-    assert actions.abs().max() > 1
+    assert actions.min() < -1 < 1 < actions.max()
     q = critic_step.module(seen, actions.clamp(-1, 1))[..., 0]
     values = critics(following, actor.network(following).tanh())[..., 0].amin(0)
     assert_td_gradient(critic_step, q, data, rows, values)

@@ -80,13 +80,26 @@ def test_elo_ratings_reproduce_the_odds():
     assert payoffs.elo(torch.arange(1, 4), 1) == pytest.approx(expected, abs=0.1)
 
 
+def test_elo_ratings_are_the_likeliest_where_the_results_form_a_cycle():
+    payoffs = Payoffs(3)
+    payoffs.points[:] = torch.tensor([[0, 900, 30], [20, 0, 5000], [70, 400, 0]])
+    elo = torch.tensor(payoffs.elo(torch.arange(3), 0))
+    expected_points = payoffs.games / (1 + 10 ** ((elo - elo[:, None]) / 400))
+    assert expected_points.sum(1).tolist() == pytest.approx([930, 5020, 470], abs=0.5)
+
+
 def test_the_mixture_is_the_maximin_strategy_of_the_payoffs_less_their_standard_errors():
     payoffs = Payoffs(4)
-    payoffs.points[1:, 1:] = torch.tensor([[0, 10, 20], [89, 0, 30], [4, 369, 0]])
-    wins, games = payoffs.points[1:, 1:], payoffs.games[1:, 1:]
-    table = (wins - wins.T) / (games + 1) - (1 / (games + 1).sqrt()).mean(1, keepdim=True)
-    equalizer = torch.linalg.solve(table.T, torch.ones(3))  # Each reply earns the same against it.
-    assert_close(payoffs.mixture(torch.arange(1, 4)), equalizer / equalizer.sum())
+    grid = torch.tensor([(a, b, 50 - a - b) for a in range(51) for b in range(51 - a)]) / 50
+    # A cycle, and then a thin lead over a well-tried player, from too thin to enough.
+    tables = [[[0, 10, 20], [89, 0, 30], [4, 369, 0]]]
+    tables += [[[0, lead, 0], [0, 0, 60], [0, 40, 0]] for lead in (0.1, 0.2, 0.3, 0.5, 1)]
+    for wins in map(torch.tensor, tables):
+        payoffs.points[1:, 1:], games = wins, wins + wins.T
+        table = (wins - wins.T) / (games + 1) - (1 / (games + 1).sqrt()).mean(1, keepdim=True)
+        mixture = payoffs.mixture(torch.arange(1, 4))
+        assert mixture.sum() == pytest.approx(1)
+        assert (mixture @ table).min() >= (grid @ table).amin(1).max() - 1e-6
 
 
 @pytest.mark.parametrize(
@@ -96,7 +109,9 @@ def test_the_mixture_is_the_maximin_strategy_of_the_payoffs_less_their_standard_
 def test_pfsp_weighs_each_snapshot_by_the_win_rate_against_it(weighting, f):
     config = {"pfsp_weighting": weighting, "self_play_share": 0.3, "rating_share": 0.2}
     loop, rates = league("SelfPlay", [MAIN, MAIN], **config), {1: 0.9, 2: 0.2, 3: 0.6}
-    set_win_rates(loop, MAIN, rates)
+    assert loop.policy.matches[MAIN, 1] == pytest.approx(0.8 * 0.7)
+    loop.algorithm.make_matches()
+    set_win_rates(loop, MAIN, rates, games=9)
     set_win_rates(loop, 1, {2: 0.5}, games=1)
     set_win_rates(loop, 2, {3: 0.5}, games=3)
     loop.algorithm.make_matches()
@@ -199,11 +214,12 @@ def test_an_exploiter_may_start_again_after_its_snapshot(
 
 
 def test_a_full_league_replaces_the_snapshot_outside_the_mixture_that_main_beats_most():
-    loop = league("SelfPlay", [MAIN] * 3, max_snapshots=4)
-    set_win_rates(loop, 2, {1: 0.9, 3: 0.9, 4: 0.9})
-    set_win_rates(loop, MAIN, {1: 0.99, 2: 0.9, 3: 0.4, 4: 0.6})
+    loop = league("SelfPlay", [MAIN] * 4, max_snapshots=5)
+    for player, beaten in (1, 2), (2, 3), (3, 1):  # A cycle, which the last two snapshots lose to.
+        set_win_rates(loop, player, dict.fromkeys([beaten, 4, 5], 0.9))
+    set_win_rates(loop, MAIN, {1: 0.99, 2: 0.95, 3: 0.9, 4: 0.2, 5: 0.3})
     loop.algorithm.freeze(MAIN, 9)
-    assert loop.policy.born.tolist() == [0, 0, 1, 2, 9]
+    assert loop.policy.born.tolist() == [0, 0, 1, 2, 3, 9]
 
 
 def test_pairings_are_drawn_by_their_chances_with_random_sides():
@@ -238,12 +254,13 @@ def test_in_rollout_the_chosen_player_takes_both_sides_and_the_standings_rank_al
 
 def test_a_round_teaches_each_learner_from_its_own_matches_and_records_the_results():
     config = {"normalize_advantages": False, "kl_coeff": 0, "entropy_coeff": 0, "grad_clip": None}
+    config |= {"weight_decay": 0.1, "lr": 0.1}
     loop = league(envs=24, payoff_decay=0.5, snapshot_interval=24, vf_loss_coeff=0, **config)
     policy = loop.policy
     perturb(policy.actors)
     for weight in policy.value_head.parameters():
         weight.data.zero_()  # So that an advantage is the reward.
-    pairs = [(0, 0), (0, 3), (3, 0), (1, 0), (0, 1), (2, 3), (3, 2), (3, 3)]
+    pairs = [(0, 0), (0, 3), (1, 0), (3, 0), (0, 1), (2, 3), (3, 2), (3, 3)]
     players = torch.tensor(pairs * 3)
     state = {"players": players, "born": torch.zeros_like(players)}
     state["born"][1, 1] = 7  # This match began with a snapshot that has since been replaced.
@@ -254,24 +271,28 @@ def test_a_round_teaches_each_learner_from_its_own_matches_and_records_the_resul
         rows = policy.roster.own_rows(seen)
         probabilities = [actor(rows)[0].softmax(0) for actor in policy.actors[:FIRST]]
     rewards = ((actions - actions.flip(1) + 1) % 3 - 1).float()
-    extras = batch.extras | take(extras | {"agent_returns": rewards}, None)
+    returns, finished = rewards + 5 * torch.randn(24, 1), torch.arange(24) != 9
+    extras = batch.extras | take(extras | {"agent_returns": returns, "finished": finished}, None)
+    batch.observations["present"][0, 5, 0] = False
     batch = replace(batch, actions=actions[None], rewards=rewards[None], extras=extras)
     policy.payoffs.points[MAIN, FIRST] = 4
-    metrics = learn(loop.algorithm, batch)
+    snapshot = copy.deepcopy(policy.actors[FIRST].state_dict())
+    metrics = learn(loop.algorithm, batch, timesteps=6)
 
     gradients, count, points = torch.zeros(3, 3), 0, torch.zeros(4, 4)
     points[MAIN, FIRST] = 2
     for match, side in torch.ones(24, 2).nonzero().tolist():
         player, rival = players[match, side], players[match, 1 - side]
         reward, action = rewards[match, side], actions[match, side]
-        points[player, rival] += (1 + reward) / 2 * (player != rival and match != 1)
-        if player < FIRST and (player, rival) != (MAIN, MAIN_EXPLOITER):
+        points[player, rival] += (1 + reward) / 2 * (player != rival and match not in (1, 9))
+        if player < FIRST and (player, rival) != (MAIN, MAIN_EXPLOITER) and (match, side) != (5, 0):
             gradients[player] -= reward * (torch.eye(3)[action] - probabilities[player])
             count += 1
     assert gradients.any(1).all()
     assert_close(torch.stack([a.head.bias.grad for a in policy.actors[:FIRST]]), gradients / count)
     assert_close(policy.payoffs.points[:4, :4], points)
-    assert policy.name(4) == "main@24"
+    assert_close(policy.actors[FIRST].state_dict(), snapshot)
+    assert policy.name(4) == "main@30"
     assert policy.matches[MAIN, 4] > 0
     elo, skills = policy.payoffs.elo(torch.arange(5), FIRST), policy.payoffs.skills
     assert_metrics(metrics, snapshots=2, main_elo=elo[0], main_exploiter_0_skill=skills[1, 0])

@@ -51,15 +51,15 @@ def test_bc_descends_the_negative_log_likelihood(space, tmp_path):
 @pytest.mark.parametrize("run", ["BC", "TD3BC"])
 def test_observations_are_standardised_by_the_data_alone(run, tmp_path):
     algorithm, data = offline(run, BOX, tmp_path, observation_filter="MeanStdFilter")
-    for _ in range(2):
-        learn(algorithm, Steps(BOX, 1).batch())
     networks = [algorithm.policy, *([algorithm.critics] if run == "TD3BC" else [])]
     buffers = dict(torch.nn.ModuleList(networks).named_buffers())
     means = [name for name in buffers if name.endswith("moments.0.mean")]
     assert len(means) >= 2
-    for name in means:
-        assert_close(buffers[name].float(), data.observations.mean(0))
-        assert buffers[name.replace("mean", "count")] == data.count
+    for _ in range(2):
+        learn(algorithm, Steps(BOX, 1).batch())
+        for name in means:
+            assert_close(buffers[name].float(), data.observations.mean(0))
+            assert buffers[name.replace("mean", "count")] == data.count
 
 
 @pytest.mark.parametrize("backup_entropy", [None, True])

@@ -22,6 +22,8 @@ from tiny_tasks import (
 )
 from torch.distributions import Normal
 
+from procgen_kit.api import InputError
+
 SIZE = 10
 
 
@@ -58,8 +60,10 @@ GAIL_REWARDS = {
         (BOX, "negative", {"clip_actions": False}, lambda actions: actions),
         (DISCRETE, "logit", {}, one_hot),
         (spaces.MultiDiscrete([3, 3]), "positive", {}, one_hot),
+        (spaces.MultiBinary(2), "positive", {}, torch.Tensor.float),
+        (spaces.Box(-torch.inf, torch.inf, (2,)), "positive", {}, lambda actions: actions),
     ],
-    ids=["clipped", "unclipped", "discrete", "multi-discrete"],
+    ids=["clipped", "unclipped", "discrete", "multi-discrete", "multi-binary", "unbounded"],
 )
 def test_gails_discriminator_descends_the_cross_entropy_and_then_pays_the_policy(
     space, form, config, encode, tmp_path
@@ -92,9 +96,10 @@ def test_a_reward_model_has_its_own_optimiser_settings_and_the_demonstrations_fi
     before, after = (list(step.module.parameters()) for step in steps)
     pairs = zip(before, steps[0].gradients, strict=True)
     assert_close(after, [(1 - 0.03 * 2) * w - 0.03 * g / (g.abs() + 1e-8) for w, g in pairs])
-    buffers = {name.split(".")[-1]: each for name, each in steps[1].module.named_buffers()}
-    assert_close(buffers["mean"].float(), expert.observations.mean(0))
-    assert buffers["count"] == expert.count
+    for step in steps:
+        buffers = {name.split(".")[-1]: each for name, each in step.module.named_buffers()}
+        assert_close(buffers["mean"].float(), expert.observations.mean(0))
+        assert buffers["count"] == expert.count
 
 
 def test_gcl_descends_the_importance_sampled_negative_log_likelihood(tmp_path):
@@ -166,7 +171,7 @@ def test_trex_ranks_segments_by_their_episodes_returns_once_and_then_pays_the_po
 
 def test_trex_measures_its_ranking_on_the_episodes_that_it_never_drew(tmp_path):
     data = Steps(BOX, lengths=(2, 1, 2, 3, 2, 1, 2, 2))
-    config = {"held_out": 0.625, "reward_updates": 2, "reward_batch_size": 20}
+    config = {"held_out": 0.625, "reward_updates": 3, "reward_batch_size": 20, "reward_lr": 0.2}
     trex, steps, _ = imitator("TREX", BOX, data, tmp_path, segment_length=2, **config)
     metrics = learn(trex, Steps(BOX, 1).played_by(trex.policy))
 
@@ -175,8 +180,16 @@ def test_trex_measures_its_ranking_on_the_episodes_that_it_never_drew(tmp_path):
     held_out.sort(key=lambda rows: data.rewards[rows].sum())
     sums = [output(trex.reward_model.network, data, rows, None).sum() for rows in held_out]
     right = [bool(worse < better) for worse, better in itertools.combinations(sums, 2)]
-    assert len(right) == 10 > sum(right) > 0
+    assert (len(steps), len(right)) == (3, 10)
+    assert 0 < sum(right) < 10
     assert_metrics(metrics, ranking_accuracy=sum(right) / 10)
+
+
+def test_trex_counts_no_minibatch_of_ties_as_ranked(tmp_path):
+    config = {"held_out": 0, "input_memory_gb": 1e-9}  # It holds one episode at a time.
+    trex = imitator("TREX", BOX, Steps(BOX), tmp_path, **config)[0]
+    with pytest.raises(InputError, match="nothing was ranked"):
+        learn(trex, Steps(BOX, 1).played_by(trex.policy))
 
 
 DREX = {"num_envs_per_env_runner": 3, "noise_levels": [0, 0.4, 1], "clone_updates": 1}
@@ -217,13 +230,24 @@ def test_drex_clones_ranks_the_clones_play_by_its_noise_and_starts_afresh(tmp_pa
 def test_drex_fits_its_filters_to_the_demonstrations_until_the_ranking_is_learnt(tmp_path):
     expert, play = Steps(BOX, lengths=(2, 3)), Steps(BOX, 1)
     config = DREX | {"ranking_timesteps": 13, "observation_filter": "MeanStdFilter"}
+    config |= {"clone_updates": 2}
     drex, steps, _ = imitator("DREX", BOX, expert, tmp_path, segment_length=2, **config)
-    counts = []
+    clone_steps, counts = steps_of(drex.clone_optimizer, drex.policy), []
     for _ in range(3):
         learn(drex, play.played_by(drex.policy, envs=3))
         for network in drex.policy, drex.reward_model.network:
             counts.append(next(int(n) for name, n in network.named_buffers() if "count" in name))
-    assert (counts, len(steps)) == ([5, 5, 5, 5, 12, 5], 1)
+    assert (counts, len(clone_steps), len(steps)) == ([5, 5, 5, 5, 12, 5], 2, 1)
+
+
+def test_drex_keeps_all_of_the_clones_play_until_it_is_ranked(tmp_path):
+    play, config = Steps(BOX, 1), DREX | {"ranking_timesteps": 97, "segment_length": 2}
+    drex = imitator("DREX", BOX, Steps(BOX), tmp_path, **config)[0]
+    buffers = calls_of(drex.reward_model, "fit")
+    learn(drex, play.played_by(drex.policy))
+    for _ in range(9):
+        learn(drex, play.batch(noise=torch.arange(12.0)))
+    assert [len(each) for each in buffers] == [9 * 12]
 
 
 @pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["box", "discrete"])

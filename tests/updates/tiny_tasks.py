@@ -35,7 +35,8 @@ class Steps:
         if isinstance(action_space, spaces.Box):
             self.actions = 2 * torch.rand(count, *action_space.shape, generator=generator) - 1
         else:
-            self.actions = torch.randint(3, (count, *action_space.shape), generator=generator)
+            options = 2 if isinstance(action_space, spaces.MultiBinary) else 3
+            self.actions = torch.randint(options, (count, *action_space.shape), generator=generator)
 
     def write(self, folder):
         """Store the steps in D4RL's layout, and return the file's path."""
@@ -100,9 +101,9 @@ def perturb(module, size=0.7):
         weight += size * torch.randn_like(weight) / (weight.shape[-1] if weight.ndim else 9) ** 0.5
 
 
-def learn(algorithm, batch):
+def learn(algorithm, batch, timesteps=0):
     """Hand the algorithm a batch as the trainer does, and return its metrics."""
-    return algorithm._update(batch, 0) | algorithm.summarize()
+    return algorithm._update(batch, timesteps) | algorithm.summarize()
 
 
 def calls_of(owner, method):
