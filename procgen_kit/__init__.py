@@ -7,6 +7,8 @@ The rest is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from procgen_kit.games.registration import register_with_gymnasium
+
 if TYPE_CHECKING:
     from procgen_kit.evaluation.agent import Agent, Inspection, load_agent
     from procgen_kit.evaluation.scores import Evaluation, evaluate
@@ -57,6 +59,7 @@ _MODULES = {
     "plot_performance_profiles": "reports.plots",
     "plot_probability_of_improvement": "reports.plots",
 }
+register_with_gymnasium()
 
 
 def __getattr__(name: str) -> Any:

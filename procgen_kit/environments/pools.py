@@ -1,4 +1,9 @@
-"""EnvPool's C++ envs as a vector env."""
+"""EnvPool's C++ envs as a vector env.
+
+The Gymnasium envs use this file and must not import torch, so modules that do are imported late.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -7,18 +12,18 @@ import importlib.metadata
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from procgen_kit import cpu
 from procgen_kit.environments import audit
-from procgen_kit.environments.spaces import FrameStackSpace, is_image
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
 from procgen_kit.errors import InputError, RunError, suggest
-from procgen_kit.trees import Tree
+
+if TYPE_CHECKING:
+    from procgen_kit.trees import Tree
 
 _NOT_FOR_ATARI = {
     "reward_clip": "would clip the reported score too. Use config.clip_rewards: true instead.",
@@ -105,6 +110,8 @@ def _true_bounds(space: Space[Any]) -> Space[Any]:
 
 
 def _atari_space(config: Any) -> spaces.Box:
+    from procgen_kit.environments.spaces import FrameStackSpace
+
     for key, why in _NOT_FOR_ATARI.items():
         if getattr(config, key):
             raise InputError(f"env_config.{key}: {why}")
@@ -115,11 +122,18 @@ def _atari_space(config: Any) -> spaces.Box:
     return FrameStackSpace(shape, config.stack_num)
 
 
+def _default_threads() -> int:
+    from procgen_kit import cpu
+
+    return cpu.threads()
+
+
 class EnvPoolEnvs(Simulator):
     """One of EnvPool's tasks. `settings` are the keywords of `envpool.make`.
 
     The pool is made on the first reset. With `known_spaces`, for observations and actions, EnvPool
-    is not even imported before then, which keeps `procgen-kit check` quick.
+    is not even imported before then, which keeps `procgen-kit check` quick. `threads` is by
+    default this process's share of the cores.
     """
 
     reset_info: Mapping[str, Any]
@@ -131,8 +145,9 @@ class EnvPoolEnvs(Simulator):
         settings: Mapping[str, Any],
         seeds: Sequence[int],
         known_spaces: tuple[Space[Any], Space[Any]] | None = None,
+        threads: int | None = None,
     ) -> None:
-        self._task, self._settings = task, dict(settings)
+        self._task, self._settings, self._threads = task, dict(settings), threads
         self._seeds = watcher.on_made(task, settings, list(seeds))
         self._audit: audit.AuditWriter | None = None
         is_atari = not known_spaces and family(task) == "atari"
@@ -143,11 +158,14 @@ class EnvPoolEnvs(Simulator):
             with warnings.catch_warnings(action="ignore"):  # About float64 bounds of float32 boxes.
                 spec = task_spec(task, settings)
                 observed, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        self._channels_first = is_image(observed) and np.argmin(observed.shape or ()) == 0
+        shape = observed.shape or ()
+        self._channels_first = (
+            len(shape) == 3 and observed.dtype == np.uint8 and np.argmin(shape) == 0
+        )
         if is_atari:
             self._channels_first, observed = True, _atari_space(spec.config)
         elif self._channels_first:
-            channels, *size = observed.shape or ()
+            channels, *size = shape
             observed = spaces.Box(0, 255, (*size, channels), np.uint8)
         super().__init__(len(seeds), _true_bounds(observed), actions)
         if is_atari:
@@ -162,7 +180,7 @@ class EnvPoolEnvs(Simulator):
             pool = import_envpool().make_gymnasium(
                 self._task,
                 num_envs=self.num_envs,
-                num_threads=min(self.num_envs, cpu.threads()),
+                num_threads=min(self.num_envs, self._threads or _default_threads()),
                 seed=self._seeds,
                 **self._settings,
             )

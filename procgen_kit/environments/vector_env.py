@@ -3,17 +3,21 @@
 An env never resets itself, so each `step` is a real transition and nothing downstream needs a mask.
 """
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
 from procgen_kit.errors import InputError
-from procgen_kit.trees import Tree
+
+if TYPE_CHECKING:  # The Gymnasium envs use this file, and must not import torch.
+    from procgen_kit.trees import Tree
 
 Rows: TypeAlias = NDArray[np.intp]
 """Which envs of the vector a call is about, in ascending order."""
@@ -57,8 +61,12 @@ class Meter(StepCount):
         self.agent_returns = np.zeros((num_envs, 0))
         self.lengths = np.zeros(num_envs, np.int64)
         self.level_seeds: NDArray[np.int64] | None = None
+        self.score_ranges: dict[str, tuple[float, float] | None] | None = None
+        """Where the envs share several games: each game's name and score range."""
+        self.game_ids: NDArray[np.int64] | None = None
+        """Where they do: the game that each env is playing, as its index among the 16."""
         self.lost: set[int] = set()
-        """Envs whose episode has gone down with a fault."""
+        """The envs whose episode was lost to a fault."""
 
     def charge(self, rows: Rows) -> None:
         self.add(len(rows))
@@ -99,7 +107,7 @@ class VectorEnv(ABC):
         """Take one action in each of these envs. None of them may be at the end of an episode."""
 
     def render(self, row: int) -> NDArray[np.uint8]:
-        """An RGB picture of one env, for videos."""
+        """Return an RGB picture of one env, for videos."""
         raise NotImplementedError(f"{type(self).__name__} has no render method")
 
     def receive(self, message: Mapping[str, Any]) -> None:
