@@ -17,6 +17,7 @@ from torch import nn
 import procgen_kit as pk
 from algorithms.policy_gradient.ppo import PPO
 from procgen_kit.api import Callbacks, InputError, Options
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import RunError
 
 
@@ -246,3 +247,39 @@ def test_evaluate_scores_as_rollout_does(tmp_path, cli):
     cli("rollout", path, "--episodes", 2, "--seed", 3, "--json", tmp_path / "scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert vars(pk.evaluate(pk.load_agent(path), 2, seed=3)).items() <= scores.items()
+
+
+def test_callbacks_have_the_trainer_in_hand_and_do_not_change_training(tmp_path):
+    calls = []
+
+    class Watching(Callbacks):
+        def on_training_start(self, *, trainer, **kwargs):
+            calls.append("start")
+            np.save(trainer.run_dir / "actions.npy", trainer.agent.act(np.zeros((3, 4))))
+
+        def on_evaluation(self, *, trainer, result, **kwargs):
+            calls.append(("evaluation", result["training_iteration"]))
+            pk.evaluate(trainer.agent, 1)
+            trainer.save(tmp_path / "mine")
+            if result["training_iteration"] == 4:
+                trainer.request_stop()
+
+        def on_checkpoint(self, *, trainer, path, **kwargs):
+            calls.append(path.relative_to(trainer.run_dir).name)
+
+        def on_training_end(self, *, trainer, result, **kwargs):
+            calls.append(("end", result["stop_reason"]))
+
+    given = small(2048, evaluation_interval=2, seed=0) | {"checkpoint_freq": 3}
+    with pk.Trainer(given, local_dir=tmp_path / "runs", callbacks=Watching()) as trainer:
+        trainer.train()
+    assert calls == [
+        *("start", ("evaluation", 2), "checkpoint_000003", ("evaluation", 4)),
+        *("checkpoint_000004", ("end", "on_train_result")),
+    ]
+    assert (trainer.run_dir / "actions.npy").exists()
+    unwatched = pk.Trainer(small(seed=0))
+    unwatched.train()
+    assert_same(weights(trainer), weights(unwatched))
+    saved = Checkpoint.open(tmp_path / "mine/checkpoint_000004")
+    assert saved.description.result["timesteps_total"] == 1024

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.yaml_text import dump_yaml
@@ -25,4 +26,9 @@ def print_ray_job(
     arguments = ["-f", str(PurePosixPath(IMAGE_HOME, inside)), "--upload-dir", upload_dir]
     arguments += [part for text in overrides for part in ("--set", text)]
     arguments += [part for seed in seeds for part in ("-s", str(seed))]
+    if any(redact(text) != text for text in arguments):
+        raise InputError(
+            "a URI holds credentials, which the manifest would show. Leave them out, and give the"
+            " pods a service account or a Secret instead."
+        )
     print(dump_yaml(ray_job(trials, arguments, image)), end="")

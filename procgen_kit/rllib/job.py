@@ -7,6 +7,7 @@ from typing import Any
 from procgen_kit.environments import audit
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.plugins.registry import use_workspace
+from procgen_kit.runtime.workers import shared_value
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,6 @@ class Job:
     experiment: dict[str, Any]
     workspace: str
     folder: str = ""
-    storage: str | None = None
     node: str = ""
     """The Ray node that holds `folder`."""
     threads: int = 1
@@ -23,6 +23,11 @@ class Job:
     """Names this command's interruption flag."""
     inherits_at: int | None = None
     """A trial that resumes at this iteration takes the state that another has left it."""
+
+    @property
+    def storage(self) -> str | None:
+        """The URI that gets a copy. It may hold credentials, and Tune writes a job to the disk."""
+        return shared_value(self.launch, self.folder)
 
     def trial(self) -> Trial:
         """Also makes the workspace importable in this process."""

@@ -18,6 +18,7 @@ from procgen_kit import interruption
 from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError, located
+from procgen_kit.experiment.stop import BY_CALLBACK
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_config import stock_config
@@ -56,20 +57,24 @@ class StockRun(RunAlgorithm):
         self.recorder, checkpoint = Recorder.of_run(
             trial, load_callbacks(), folder, self.job.storage
         )
+        self.recorder.trainer, self.run_dir = self, folder
         self._episodes = EpisodeWindow(trial.config.metrics_num_episodes_for_smoothing)
         self.build_workers(self.recorder.timesteps, **kwargs)
         if checkpoint:
             self.load_snapshot(checkpoint.snapshot())
 
     def run_iteration(self) -> dict[str, Any]:
-        interruption.allow_seconds(self.recorder.seconds_left)
+        self.recorder.begin_iteration()
         self._iteration = self.recorder.iteration
         return self.recorder.record(self._metrics(), self)
 
     def checkpoint_now(self) -> int:
-        if self.recorder.writer:
-            self.recorder.writer.save(self)
+        self.recorder.checkpoint(self)
         return self.recorder.iteration
+
+    def request_stop(self) -> None:
+        """End training after the iteration that is running, as `Trainer.request_stop` does."""
+        self.recorder.request_stop(BY_CALLBACK)
 
     def _metrics(self) -> dict[str, Any]:
         """Run one of RLlib's iterations, and count its steps and episodes as the kit does."""

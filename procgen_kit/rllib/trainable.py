@@ -8,6 +8,7 @@ from ray.tune import PlacementGroupFactory
 
 from procgen_kit import cpu
 from procgen_kit.errors import report
+from procgen_kit.experiment.stop import BY_SCHEDULER
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.process_group import private_process_groups
 from procgen_kit.runtime.workers import join_launch
@@ -91,7 +92,7 @@ class RunAlgorithm(Algorithm):
 
     def stop_by_scheduler(self) -> None:
         """Make the next iteration the last."""
-        self.recorder.stop_by_scheduler()
+        self.recorder.request_stop(BY_SCHEDULER)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Checkpoint when Tune is about to pause this trial, or to let another exploit it."""

@@ -24,7 +24,7 @@ from procgen_kit.rllib.trainable import FAILURE
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
 from procgen_kit.runtime.signals import Signals
-from procgen_kit.runtime.workers import interrupt_launch, silence_ray
+from procgen_kit.runtime.workers import interrupt_launch, share_value, silence_ray
 from procgen_kit.tracking.progress import ProgressDisplay
 from procgen_kit.tracking.tracker import Tracker
 
@@ -116,12 +116,13 @@ def run_trials(
             continue
         experiments = []
         for run in due:
+            if run.storage:
+                share_value(launch, str(run.folder), run.storage)
             job = Job(
                 name=run.trial.name,
                 experiment=run.trial.to_dict(),
                 workspace="." if is_shipped else str(workspace.root()),
                 folder=str(run.folder),
-                storage=run.storage,
                 node=ray.get_runtime_context().get_node_id(),
                 threads=threads_for(run.trial, machine, len(due)),
                 launch=launch,

@@ -31,6 +31,16 @@ def interrupt_launch(launch: str) -> None:
     internal_kv._internal_kv_put(launch, "interrupted")
 
 
+def share_value(launch: str, key: str, value: str) -> None:
+    """Leave a value for a launch's processes in Ray's key-value store, which is in memory."""
+    internal_kv._internal_kv_put(f"{launch}/{key}", value)
+
+
+def shared_value(launch: str, key: str) -> str | None:
+    value = internal_kv._internal_kv_get(f"{launch}/{key}")
+    return value.decode() if value else None
+
+
 @functools.cache
 def join_launch(launch: str) -> None:
     """An actor that is busy takes no calls, so it watches a flag in Ray's key-value store."""

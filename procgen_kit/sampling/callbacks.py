@@ -1,13 +1,15 @@
 """Hooks into training, which the workspace's callbacks.py overrides."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from procgen_kit.learning.batch import Batch
 from procgen_kit.trees import Tree
 
 EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end")
-HOOKS = (*EPISODE_HOOKS, "on_sample_end", "on_train_result")
+TRAINER_HOOKS = ("on_training_start", "on_evaluation", "on_checkpoint", "on_training_end")
+HOOKS = (*EPISODE_HOOKS, "on_sample_end", "on_train_result", *TRAINER_HOOKS)
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Episode:
 class Callbacks:
     """Hooks get keyword arguments; accept `**kwargs`. One that is not overridden is never called.
 
-    All but `on_train_result` run in the runners, each of which has its own instance.
+    The episode hooks and `on_sample_end` run in the runners, each of which has its own instance.
+    The others run beside the `Trainer`. For RLlib's own algorithms, `trainer` is their `Algorithm`.
     """
 
     def on_episode_start(self, *, episode: Episode, **kwargs: Any) -> None:
@@ -53,6 +56,18 @@ class Callbacks:
 
     def on_train_result(self, *, result: dict[str, Any], **kwargs: Any) -> None:
         """After each iteration. What you add to `result` is written with it."""
+
+    def on_training_start(self, *, trainer: Any, **kwargs: Any) -> None:
+        """Before the first iteration, and again when the run is resumed."""
+
+    def on_evaluation(self, *, trainer: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        """After each evaluation, which is `result["evaluation"]`. `result` is a copy."""
+
+    def on_checkpoint(self, *, trainer: Any, path: Path, **kwargs: Any) -> None:
+        """After each numbered checkpoint has been written to the run directory."""
+
+    def on_training_end(self, *, trainer: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        """After the last result, whose `stop_reason` may be `interrupted`. Not after an error."""
 
 
 def overrides(callbacks: Callbacks, hook: str) -> bool:

@@ -59,8 +59,8 @@ class TrainingLoop:
 
     def step(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
+        self.recorder.begin_iteration()
         config, iteration = self.trial.config, _Iteration()
-        interruption.allow_seconds(self.recorder.seconds_left)
         self._sample_and_learn(iteration)
         while (
             iteration.timesteps < config.min_sample_timesteps_per_iteration

@@ -1,5 +1,6 @@
 """What follows each iteration: evaluation, callbacks, the decision to stop, and the writing."""
 
+import contextlib
 import copy
 import math
 import os
@@ -15,11 +16,13 @@ from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.environments import audit
 from procgen_kit.errors import print_notice
 from procgen_kit.evaluation.periodic import Evaluator
-from procgen_kit.experiment.stop import BY_CALLBACK, BY_SCHEDULER, INTERRUPTED, reached
+from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened, merged
+from procgen_kit.runs.repair import clear_the_way
 from procgen_kit.runs.result_files import plain
 from procgen_kit.sampling.callbacks import Callbacks, overrides
+from procgen_kit.seeding import preserving_random_state
 from procgen_kit.training.writer import Checkpointable, RunWriter
 
 _SECONDS_TO_WIND_DOWN = 2.0
@@ -49,7 +52,10 @@ class Recorder:
         self._origin: float = time.monotonic() - last_result.get("time_total_s", 0)
         self._evaluator = Evaluator(trial)
         self._seconds_to_evaluate = 0.0
-        self._is_stopped_by_scheduler = False
+        self._stop_requested_by: str | None = None
+        self._has_started = False
+        self.trainer: Any = None
+        """What callbacks are handed."""
         self._keys_defended: set[str] = set()
 
     @classmethod
@@ -59,6 +65,7 @@ class Recorder:
         """Return one that goes on in a run directory, and the checkpoint that it goes on from."""
         checkpoint = next(sound_checkpoints(folder, warn=lambda _: None), None)
         last_result = checkpoint.description.result if checkpoint else {}
+        clear_the_way(folder, checkpoint)
         audit.start(folder, checkpoint.description.created if checkpoint else None)
         writer = RunWriter(trial, folder, last_result, storage)
         return cls(trial, callbacks, last_result, writer), checkpoint
@@ -79,15 +86,28 @@ class Recorder:
         """Take time in which the trial was not running off its clock."""
         self._origin += seconds
 
-    def stop_by_scheduler(self) -> None:
-        """Make the next iteration the last."""
-        self._is_stopped_by_scheduler = True
+    def request_stop(self, reason: str) -> None:
+        """Make the iteration that is running the last, or between iterations the next one."""
+        self._stop_requested_by = reason
+
+    def begin_iteration(self) -> None:
+        """Call `on_training_start` if it is due, and set the deadline of the time limit."""
+        if not self._has_started:
+            self._has_started = True
+            self._call_hook("on_training_start")
+        interruption.allow_seconds(self.seconds_left)
+
+    def checkpoint(self, source: Checkpointable) -> None:
+        """Checkpoint the run directory, unless the latest iteration has a checkpoint."""
+        if self.writer and self.last_result and (path := self.writer.save(source)):
+            self._call_hook("on_checkpoint", path=path)
 
     def record(
         self, metrics: dict[str, Any], source: Checkpointable, budget_is_spent: bool = False
     ) -> dict[str, Any]:
         """Count, evaluate and write an iteration, and return its result as it was written."""
-        result = self._with_counters(metrics)
+        earlier_metrics = self.last_result.get("learners", {})
+        result = self.last_result = self._with_counters(metrics)  # For a hook that saves.
         reason = "timesteps_total" if budget_is_spent else self._stop_reason(result)
         interval = self._trial.config.evaluation_interval
         is_evaluated = bool(interval and (reason or self.iteration % interval == 0))
@@ -98,11 +118,13 @@ class Recorder:
         if interval and reason and not is_evaluated:
             self._evaluate(result, source)
         if reason:  # The last iteration may have had no time or no steps left for an update.
-            earlier = self.last_result.get("learners", {})
-            result["learners"] = merged(earlier, result.get("learners", {}))
+            result["learners"] = merged(earlier_metrics, result.get("learners", {}))
         self.last_result = result | {"done": bool(reason), "stop_reason": reason}
-        if self.writer:
-            self.writer.write(self.last_result, source)
+        if self.writer and (path := self.writer.write(self.last_result, source)):
+            self._call_hook("on_checkpoint", path=path)
+        if reason:
+            self._has_started = False
+            self._call_hook("on_training_end", result=self.last_result)
         return copy.deepcopy(self.last_result)
 
     @property
@@ -137,13 +159,11 @@ class Recorder:
     def _stop_reason(self, result: dict[str, Any]) -> str | None:
         if key := reached(self._trial.stop, result):
             return key
-        reasons = {
-            "time_total_s": self.seconds_left <= 0,
-            BY_SCHEDULER: self._is_stopped_by_scheduler,
-            BY_CALLBACK: result["done"],
-            INTERRUPTED: interruption.requested(),
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+        if self.seconds_left <= 0:
+            return "time_total_s"
+        if self._stop_requested_by or result["done"]:
+            return self._stop_requested_by or BY_CALLBACK
+        return INTERRUPTED if interruption.requested() else None
 
     def _evaluate(self, result: dict[str, Any], source: Checkpointable) -> None:
         if interruption.requested():
@@ -154,6 +174,15 @@ class Recorder:
             result["evaluation"] = plain(evaluation)
             self._count_env_faults(result, evaluation["num_env_faults"])
         self._seconds_to_evaluate, result["time_total_s"] = self.seconds - began, self.seconds
+        if evaluation:
+            self._call_hook("on_evaluation", result=result)
+
+    def _call_hook(self, hook: str, **arguments: Any) -> None:
+        """Call a hook that may play the agent, without disturbing training's random numbers."""
+        if overrides(self._callbacks, hook):
+            interruption.allow_seconds(math.inf)
+            with preserving_random_state(), contextlib.suppress(interruption.Interrupted):
+                getattr(self._callbacks, hook)(trainer=self.trainer, **copy.deepcopy(arguments))
 
     def _after_callbacks(self, result: dict[str, Any]) -> dict[str, Any]:
         """Let `on_train_result` add keys and set `done`, but change none of the trainer's own."""

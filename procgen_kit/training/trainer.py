@@ -17,7 +17,7 @@ from procgen_kit.errors import InputError, RunError, print_notice
 from procgen_kit.evaluation.agent import Agent
 from procgen_kit.experiment.from_python import trial_from_python
 from procgen_kit.experiment.machine import this_machine
-from procgen_kit.experiment.stop import INTERRUPTED, reached
+from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
 from procgen_kit.experiment.stored import adopted, stored_trial
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.algorithm import Algorithm
@@ -186,15 +186,21 @@ class Trainer:
 
     def checkpoint(self) -> None:
         """Checkpoint the run directory now, unless the latest iteration has a checkpoint."""
-        if self._recorder.writer and self._recorder.iteration:
-            with self._running():
-                self._recorder.writer.save(self.loop)
+        if self._is_running:
+            raise RunError("a callback cannot checkpoint the run directory. Call `save` instead.")
+        with self._running():
+            self._recorder.checkpoint(self.loop)
+
+    def request_stop(self) -> None:
+        """End training after the iteration that is running, or else after the next one."""
+        self._recorder.request_stop(BY_CALLBACK)
 
     def close(self) -> None:
         """Checkpoint an unfinished run directory, and release it and the envs."""
         with self._resources:
-            if self._is_intact and not self.done:
+            if self._is_intact and not self.done and (writer := self._recorder.writer):
                 self.checkpoint()
+                writer.upload(is_last=True)
             self._is_intact = False
 
     def __enter__(self) -> Self:
@@ -210,7 +216,7 @@ class Trainer:
     @contextlib.contextmanager
     def _setting_up(self, objects: Objects) -> Iterator[None]:
         self._objects, self._state = objects, ProcessState(objects)
-        self._is_finished, self._is_intact = False, True
+        self._is_finished, self._is_running, self._is_intact = False, False, True
         with contextlib.ExitStack() as self._resources, self._state.active():
             yield
             self._resources = self._resources.pop_all()
@@ -219,17 +225,20 @@ class Trainer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Count only this time as the trial's, and never checkpoint after a failed update."""
+        if self._is_running:  # A callback is calling.
+            yield
+            return
         self._recorder.discount(time.monotonic() - self._idle_since)
-        was_intact, self._is_intact = self._is_intact, False
+        was_intact, self._is_intact, self._is_running = self._is_intact, False, True
         try:
             with self._state.active():
                 yield
             self._is_intact = was_intact
         finally:
-            self._idle_since = time.monotonic()
+            self._idle_since, self._is_running = time.monotonic(), False
 
     def _start(self, loop: TrainingLoop, folder: Path | None) -> None:
-        self.loop, self.run_dir = loop, folder
+        self.loop, self.run_dir, loop.recorder.trainer = loop, folder, self
         self._resources.callback(loop.runners.close)
         if loop.recorder.writer:
             self._resources.callback(loop.recorder.writer.close)

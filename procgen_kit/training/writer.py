@@ -53,8 +53,8 @@ class RunWriter:
             by_evaluation = bool(trial.config.evaluation_interval)
             self._best = BestWeights(by_evaluation, _score(best_checkpoint(folder)))
 
-    def write(self, result: dict[str, Any], source: Checkpointable) -> None:
-        """Write one iteration's result, which has `done` and `stop_reason`."""
+    def write(self, result: dict[str, Any], source: Checkpointable) -> Path | None:
+        """Write a result that has `done` and `stop_reason`, and return any new checkpoint."""
         if self._best:
             self._best.observe(result, lambda: source.snapshot(with_buffers=False))
         began = time.monotonic()
@@ -62,30 +62,31 @@ class RunWriter:
             self._files = self._files or self._open_files()
             self._files.write(result)
             self._last_result = result
-            if is_due := self._checkpoint_is_due(result):
-                self.save(source)
+            saved = self.save(source) if self._checkpoint_is_due(result) else None
         if result["done"]:
             self.close()
-        if is_due or result["done"]:
-            self._upload(is_last=result["done"])
+        if saved or result["done"]:
+            self.upload(is_last=result["done"])
             self.seconds_to_save = time.monotonic() - began
+        return saved
 
-    def save(self, source: Checkpointable) -> None:
-        """Write a checkpoint of the latest result unless it has one, and the best checkpoint."""
+    def save(self, source: Checkpointable) -> Path | None:
+        """Checkpoint the best weights and the latest result. Return the latter's, if it is new."""
         experiment, result = self._trial.experiment, self._last_result
         folder = self._folder / f"checkpoint_{result['training_iteration']:06d}"
-        if not folder.exists():
+        if is_new := not folder.exists():
             self._write_checkpoint(folder, result, source.snapshot(experiment.checkpoint_buffers))
             discard_inheritance(self._folder)
         if self._best and (best := self._best.take_unsaved()):
-            folder = best_folder(self._folder, best.result["training_iteration"])
-            if folder.exists():  # From an attempt that was resumed before that iteration.
-                delete_checkpoint(folder)
-            self._write_checkpoint(folder, best.result, best.snapshot)
-            prune_best(self._folder, keep=folder)
+            place = best_folder(self._folder, best.result["training_iteration"])
+            if place.exists():  # From an attempt that was resumed before that iteration.
+                delete_checkpoint(place)
+            self._write_checkpoint(place, best.result, best.snapshot)
+            prune_best(self._folder, keep=place)
         if experiment.keep_checkpoints_num:
             prune(self._folder, experiment.keep_checkpoints_num)
         self._saved_at = result["time_total_s"]
+        return folder if is_new else None
 
     def close(self) -> None:
         files, self._files = self._files, None
@@ -114,7 +115,8 @@ class RunWriter:
         next_chance: float = result["time_total_s"] + result["time_this_iter_s"]
         return next_chance - self._saved_at >= (experiment.checkpoint_interval_s or math.inf)
 
-    def _upload(self, is_last: bool) -> None:
+    def upload(self, is_last: bool) -> None:
+        """Copy the run directory to its storage. Only a last upload that fails is an error."""
         if not self._storage:
             return
         try:
@@ -123,7 +125,7 @@ class RunWriter:
             uri = self._storage.uri
             problem = f"cannot upload to {uri}: {error}. The results are in {self._folder}."
             if is_last:
-                raise RunError(problem) from None
+                raise RunError(f"{problem} To send them, train again with --resume.") from None
             print(f"Training goes on, but it {problem}", file=sys.stderr)
 
 
