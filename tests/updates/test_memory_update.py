@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from gymnasium import spaces
 from replayed import (
     GAMMA,
     assert_gradient,
@@ -41,33 +42,37 @@ def lstm(memory, features, burn_in, first):
 
 
 def gate(layer, x, y):
-    reset, update = layer.gates(torch.cat([x, y], -1)).chunk(2, -1)
-    candidate = torch.tanh(layer.candidate(torch.cat([reset.sigmoid() * x, y], -1)))
+    reset, update = layer.gates(torch.cat([x, y], -1)).split(8, -1)
+    candidate = torch.tanh(torch.cat([reset.sigmoid() * x, y], -1) @ layer.candidate.weight.T)
     share = torch.sigmoid(update - 0.5)
     return (1 - share) * x + share * candidate
 
 
 def transformer(memory, features, burn_in, first):
-    """Two heads of width 2 attend to a step and the two before it, by content and by distance."""
+    """Two heads of width 4 attend to a step and the two before it, by content and by distance."""
     stream = memory.embed(torch.stack(features))
-    angles = torch.arange(3)[:, None] * torch.tensor([1, 1e-4])
+    angles = torch.arange(3)[:, None] * torch.tensor([1, 1e-4 ** (1 / 3), 1e-4 ** (2 / 3), 1e-4])
     for layer in memory.layers:
         stream = torch.cat([stream[:burn_in].detach(), stream[burn_in:]])
         normed, (u, v), attended = layer.attention_norm(stream), layer.biases[:, :, 0], []
-        queries = layer.query(normed).view(-1, 2, 2)
-        keys, values = layer.key_value(normed).view(-1, 2, 2, 2).unbind(1)
-        places = layer.place(torch.cat([angles.sin(), angles.cos()], 1)).view(3, 2, 2)
+        queries = (normed @ layer.query.weight.T).view(-1, 2, 4)
+        keys, values = layer.key_value(normed).view(-1, 2, 2, 4).unbind(1)
+        places = layer.place(torch.cat([angles.sin(), angles.cos()], 1)).view(3, 2, 4)
         for i, query in enumerate(queries):
             j = torch.arange(max(0, i - 2), i + 1)
-            scores = ((query + u) * keys[j] + (query + v) * places[i - j]).sum(2) / math.sqrt(2)
+            scores = ((query + u) * keys[j] + (query + v) * places[i - j]).sum(2) / math.sqrt(4)
             attended.append((scores.softmax(0)[..., None] * values[j]).sum(0).flatten())
         stream = gate(layer.attention_gate, stream, layer.merge(torch.stack(attended)).relu())
         stream = gate(layer.mlp_gate, stream, layer.mlp(layer.mlp_norm(stream)).relu())
     return list(stream)
 
 
+def chosen(branches, actions):
+    return torch.cat([each[action] for each, action in zip(branches, actions, strict=True)])
+
+
 def check(loop, recall, gammas=None, double=True, rescales=True, residual=False, burn_in=BURN_IN):
-    update = one_update(loop, 11)
+    update, choices = one_update(loop, 11), loop.policy.choices
     online, target = update.before.policy, update.before.target
     squares, priorities, firsts, count = 0, [], [], 0
     for first, weight in zip(update.steps, update.weights, strict=True):
@@ -82,22 +87,26 @@ def check(loop, recall, gammas=None, double=True, rescales=True, residual=False,
                 network.memory, list(features), first.index - begin, first.episode[begin]
             )
             inputs = map(torch.cat, zip(outputs, features, strict=True)) if residual else outputs
-            return [q_head(network.head, each, [3], True)[0][:, 0] for each in inputs]
+            return [q_head(network.head, each, choices, True) for each in inputs]
 
         q, target_q, errors = q_values(online), q_values(target), []
         for step in first.episode[first.index : first.index + LENGTH]:
             rewards, last, discount = n_step(step, N, gammas[member] if gammas else GAMMA)
             after = last.index + 1 - begin
-            value = target_q[after][(q if double else target_q)[after].argmax()]
+            best = [each.argmax() for each in (q if double else target_q)[after]]
+            value = chosen(target_q[after], best).mean()
             y = rewards + discount * (unrescale(value) if rescales else value)
-            errors.append(q[step.index - begin][step.action[0]] - (rescale(y) if rescales else y))
+            errors.append(
+                chosen(q[step.index - begin], step.action) - (rescale(y) if rescales else y)
+            )
         errors = torch.stack(errors)
-        squares, count = squares + weight * errors.square().sum(), count + len(errors)
-        priorities.append(0.9 * errors.abs().max() + 0.1 * errors.abs().mean())
-        firsts.append(q[first.index - begin][first.action[0]])
+        squares, count = squares + weight * errors.square().mean(1).sum(), count + len(errors)
+        priorities.append(0.9 * errors.abs().mean(1).max() + 0.1 * errors.abs().mean())
+        firsts.append(chosen(q[first.index - begin], first.action))
     assert count < LENGTH * len(update.steps)  # Some sequences are padded.
     assert update.metrics["total_loss"] == near(squares / count / 2)
     assert update.metrics["q_mean"] == near(torch.stack(firsts).mean())
+    assert update.metrics["epsilon"] == loop.policy.epsilon
     assert update.priorities == near(priorities)
     assert_gradient(loop.policy, online, squares / count / 2)
 
@@ -108,12 +117,23 @@ def test_r2d2():
 
 def test_r2d2_with_its_options_reversed():
     options = {"double_q": False, "value_rescaling": False, "residual": True, "burn_in": 0}
-    loop = solo("R2D2", **SEQUENCES | options)
+    loop = solo("R2D2", spaces.MultiDiscrete([2, 3]), **SEQUENCES | options)
     check(loop, lstm, double=False, rescales=False, residual=True, burn_in=0)
 
 
+def test_r2d2_records_the_state_that_it_acted_from():
+    loop = solo("R2D2", **SEQUENCES)
+    for step in steps_of(loop.sample(9).batch).values():
+        if not step.index:
+            state = torch.zeros(2, 4)
+        assert torch.allclose(step.extras["state"].float(), state, atol=2e-3)
+        features = loop.policy.encoder(step.seen[None])[0]
+        state = torch.stack(lstm_step(loop.policy.memory, features, state))
+
+
 def test_gtrxl():
-    check(solo("GTrXL", num_heads=2, context_length=2, gate_bias=0.5, **SEQUENCES), transformer)
+    config = {"memory_size": 8, "num_heads": 2, "context_length": 2, "gate_bias": 0.5}
+    check(solo("GTrXL", **SEQUENCES | config), transformer)
 
 
 def test_ngu_learns_each_policy_with_its_own_discount():

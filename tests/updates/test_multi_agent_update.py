@@ -24,6 +24,9 @@ from replayed import (
 )
 from torch.distributions import Categorical, Normal
 
+from algorithms.multi_agent.chunks import cut_into_chunks
+from procgen_kit.api import take
+
 AGENTS = range(3)
 PAIRED = {"ends": ["a", "c"], "middle": ["b"]}
 NETWORK = [0, 1, 0]
@@ -78,7 +81,7 @@ def test_qmix(run, config):
     loop = team(run, policies=PAIRED, **REPLAY | sizes | config | {"train_batch_size": 6})
     update, n = one_update(loop, 7), config.get("n_step", 1)
     online, target = update.before.policy, update.before.target
-    total, count, priorities, weights = 0, 0, [], set()
+    total, count, priorities, firsts, weights = 0, 0, [], [], set()
     for first, importance in zip(update.steps, update.weights, strict=True):
         begin, errors = max(0, first.index - 1), []
         read = first.episode[begin : first.index + 2 + n]
@@ -110,8 +113,10 @@ def test_qmix(run, config):
                 loss = weight * loss + (q_star(online, step.action, step.seen) - y) ** 2
             total, count = total + importance * loss, count + 1
         priorities.append(torch.stack(errors).abs().mean())
+        firsts.append(q_total(online, q[first.index - begin], first.action, first.seen))
     assert weights == ({1, 0.1} if run == "WQMIX" else set())
     assert update.metrics["total_loss"] == near(total / count / 2)
+    assert update.metrics["q_mean"] == near(sum(firsts) / 6)
     assert update.priorities == near(priorities)
     assert_gradient(loop.policy, online, total / count / 2)
 
@@ -124,8 +129,18 @@ def test_qmixs_agents_act_greedily_on_legal_actions_and_carry_their_own_memory()
         assert step.action.tolist() == greedy(q, step.seen)
 
 
+@pytest.mark.parametrize("agent_ids", [False, True])
+def test_a_shared_network_tells_its_agents_apart_only_by_their_ids(agent_ids):
+    loop = team("MASAC", agent_ids=agent_ids, **REPLAY)
+    joint = take(loop.sample(1).batch.observations, 0)
+    joint["observations"][:], joint["action_masks"][:] = 1, torch.tensor([True, True, False])
+    chances = loop.policy(joint)[0].softmax(1)
+    assert (len(loop.policy.actors), chances[:, 2].any()) == (1, False)
+    assert torch.allclose(chances[0], chances[1]) != agent_ids
+
+
 def mappo(recurrent, continuous=False, **config):
-    model = {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 4} if recurrent else {}
+    model = {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 6} if recurrent else {}
     config |= {"model": {"fcnet_hiddens": [5], **model}, "use_recurrent_policy": recurrent}
     config |= {"gamma": GAMMA, "num_epochs": 1, "grad_clip": None, "policies": PAIRED}
     return team("MAPPO", continuous, **config)
@@ -183,7 +198,7 @@ def test_mappo(recurrent, continuous):
                 delta + GAMMA * 0.95 * later,
             )
 
-    terms, length = [], 4 if recurrent else 1
+    terms, length = [], 6 if recurrent else 1
     for network in (0, 1):  # Its steps end to end, with the last chunk filled up from the first.
         stream = sorted(key for key in values if NETWORK[key[1]] == network)
         stream += stream[: -len(stream) % length]
@@ -222,6 +237,57 @@ def test_mappos_agents_remember_from_when_they_join_until_they_leave():
                 after = torch.stack(advance(loop.policy, step.seen, agent, states[name][agent])[1])
                 assert torch.allclose(recorded(step, agent, name, "next_state"), after, atol=1e-6)
                 states[name][agent] = after
+
+
+@pytest.mark.parametrize(
+    ("length", "chunks", "begins"),
+    [
+        (
+            3,
+            [[0, 3, 6], [9, 0, 3], [1, 7, 1], [11, 11, 11]],
+            [[1, 0, 1], [1, 1, 0], [1] * 3, [1] * 3],
+        ),
+        (9, [[0, 3, 6, 9], [1, 7, 1, 7], [11] * 4], [[1, 0, 1, 0], [1] * 4, [1] * 4]),
+    ],
+)
+def test_a_chunk_holds_one_networks_steps_and_restarts_after_a_gap_or_an_end(
+    length, chunks, begins
+):
+    is_used = torch.tensor([[1, 1, 0], [1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool()[:, None]
+    members, ended = torch.arange(3).expand(4, 1, 3), (torch.arange(12) == 3).view(4, 1, 3)
+    found = cut_into_chunks(is_used, members, ended, length)
+    assert [each.long().tolist() for each in found] == [chunks, begins]
+
+
+def test_mappo_values_a_step_by_the_critic_of_the_network_that_took_it():
+    loop = mappo(recurrent=False, normalize_values=False)
+    batch = loop.sample(1).batch
+    loop.algorithm.members = lambda batch: torch.tensor([7, 0, 0]).expand(1, 2, 3)
+    data, joint, expected = loop.algorithm.prepare(batch), take(batch.observations, (0, 0)), []
+    for agent, critic in enumerate(reversed(loop.policy.critics)):  # 7 has no critic of its own.
+        expected.append(loop.policy.value_head(critic.head(central_features(critic, joint, agent))))
+    assert data["values"][:2].tolist() == near(expected)
+    assert data["observations"]["members"].tolist() == [1, 0, 1, 0]
+
+
+def test_mappos_return_ends_with_an_agents_life_even_if_it_respawns_at_once():
+    loop = mappo(recurrent=False)
+    batch = loop.sample(3).batch
+    batch.observations["present"][2, :, 0] = True
+    data = loop.algorithm.prepare(batch)
+    targets = data["targets"][data["observations"]["ids"][:, 0] == 1]
+    assert targets[2:4].tolist() == near(list(batch.rewards[1, :, 0]))
+
+
+def test_mappos_actors_start_nearly_uniform_and_a_temperature_divides_their_logits():
+    loop = mappo(recurrent=False, temperature=2)
+    head = loop.algorithm.make_policy(loop.trial.config, loop.algorithm.task).actors[0].head
+    torch.testing.assert_close(1e4 * head.weight @ head.weight.T, torch.eye(3))
+    assert not head.bias.any()
+    step = steps_of(loop.sample(1).batch)[0, 0]
+    logits = actor_step(loop.policy, step.seen, 0, None)[0].logits
+    found = step.extras["action_parameters"][0][step.seen["action_masks"][0]]
+    torch.testing.assert_close(found.softmax(0), (logits / 2).softmax(0))
 
 
 def test_mappo_normalises_values_by_the_targets_of_present_agents():
@@ -273,7 +339,7 @@ def test_masac(continuous):
         q = [lower[i][0] if continuous else chances[i] @ lower[i] for i in AGENTS]
         return torch.stack(q) + alpha * torch.stack(entropies), torch.stack(entropies)
 
-    critic_loss, actor_loss, priorities, excess = 0, 0, [], []
+    critic_loss, actor_loss, q_mean, priorities, excess = 0, 0, 0, [], []
     for row, (step, weight) in enumerate(zip(update.steps, update.weights, strict=True)):
         ahead = soft_values(before.target_critics, step.next, noises[0]["noise"][row])[0].detach()
         y = step.reward + GAMMA * ahead * (not step.terminated) * ~step.next["terminated"]
@@ -283,6 +349,8 @@ def test_masac(continuous):
             q = q_values(before.critics, step.seen, agent, step.action)
             errors = q[:, 0 if continuous else step.action[agent]] - y[agent]
             critic_loss = critic_loss + weight * errors.square().mean() / (6 * 3)
+            assert q.shape == (2, 1 if continuous else 3)
+            q_mean += (errors + y[agent]).mean() / (6 * 3)
             actor_loss = actor_loss - values[agent] / (6 * 3)
             priorities[-1] += errors.abs().mean() / 3
             options = int(step.seen["action_masks"][agent].sum())
@@ -292,8 +360,27 @@ def test_masac(continuous):
     found = [update.metrics[f"{name}_total_loss"] for name in ("critic", "actor", "alpha")]
     assert found == near([critic_loss, actor_loss, math.log(alpha) * sum(excess) / len(excess)])
     assert update.priorities == near(priorities)
+    assert update.metrics["q_mean"] == near(q_mean)
     assert_gradient(sac.critics, before.critics, critic_loss)
     assert_gradient(loop.policy, before.policy, actor_loss)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_masac_acts_uniformly_then_by_its_policy_and_in_rollout_by_its_mode(continuous):
+    loop = team("MASAC", continuous, random_timesteps=5, **REPLAY)
+    policy, joint = loop.policy, take(loop.sample(1).batch.observations, (0, [0] * 4000))
+    joint["action_masks"][:] = True if continuous else torch.tensor([False, True, True])
+    head = policy.requires_grad_(False).actors[0][1]
+    head.weight.data.zero_()
+    head.bias.data = torch.tensor([0.5, 0.5, -1, -1] if continuous else [9, 0, math.log(4)])
+    mode, uniform = (policy.act(joint, explore)[0].float() for explore in (False, True))
+    policy.timesteps.fill_(5)
+    sampled = policy.act(joint, True)[0].float()
+    sampled = sampled.atanh() if continuous else sampled
+    expected = [0, 3**-0.5, 0.5, math.exp(-1)] if continuous else [1.5, 0.5, 1.8, 0.4]
+    found = [uniform.mean(), uniform.std(), sampled.mean(), sampled.std()]
+    assert found == pytest.approx(expected, abs=0.02)
+    assert mode.unique().tolist() == near([math.tanh(0.5) if continuous else 2])
 
 
 @pytest.mark.parametrize("continuous", [False, True])

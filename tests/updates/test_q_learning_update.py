@@ -1,6 +1,7 @@
 """One update of DQN, Ape-X, C51, Rainbow and SQN, against their papers' equations."""
 
 import math
+from operator import getitem
 
 import pytest
 import torch
@@ -46,9 +47,12 @@ def test_dqn(run, config, double, dueling, n, choices):
     assert_gradient(loop.policy, online, loss)
 
 
-@pytest.mark.parametrize(("run", "is_rainbow", "n"), [("C51", False, 1), ("Rainbow", True, 3)])
-def test_categorical_dqn(run, is_rainbow, n):
-    loop = solo(run, hiddens=[4], num_atoms=5, v_min=-1, v_max=1.5, train_batch_size=20)
+@pytest.mark.parametrize(
+    ("run", "is_rainbow", "n", "choices"), [("C51", False, 1, [3]), ("Rainbow", True, 3, [2, 3])]
+)
+def test_categorical_dqn(run, is_rainbow, n, choices):
+    support = {"num_atoms": 5, "v_min": -1, "v_max": 1.5}
+    loop = solo(run, spaces.MultiDiscrete(choices), hiddens=[4], **support)
     update = one_update(loop)
     online, target, atoms = update.before.policy, update.before.target, torch.tensor(ATOMS)
     acting_noise = [each.noise_in.clone() for each in online.noisy_layers]
@@ -62,19 +66,24 @@ def test_categorical_dqn(run, is_rainbow, n):
             own.noise_in, own.noise_out = used.noise_in, used.noise_out
 
     def chances(network, seen):
-        return q_head(network.head, network.encoder(seen[None])[0], [3], is_rainbow, 5)[0].softmax(
-            1
-        )
+        branches = q_head(network.head, network.encoder(seen[None])[0], choices, is_rainbow, 5)
+        return [each.softmax(1) for each in branches]
 
     losses, values, moved = [], [], []
     for step in update.steps:
         rewards, last, discount = n_step(step, n)
-        best = (chances(online if is_rainbow else target, last.next) @ atoms).argmax()
+        best = [
+            (each @ atoms).argmax() for each in chances(online if is_rainbow else target, last.next)
+        ]
+        ahead = sum(map(getitem, chances(target, last.next), best)) / len(choices)
         moved.append(rewards + discount * atoms)
         shares = (1 - (moved[-1].clamp(-1, 1.5) - atoms[:, None]).abs() / 0.625).clamp(0, 1)
-        taken = chances(online, step.seen)[step.action[0]]
-        losses.append(-(shares @ chances(target, last.next)[best]) @ taken.log())
-        values.append(taken @ atoms)
+        taken = list(map(getitem, chances(online, step.seen), step.action))
+        losses.append(sum(-(shares @ ahead) @ each.log() for each in taken) / len(choices))
+        values += [each @ atoms for each in taken]
+        expected = torch.cat([each @ atoms for each in chances(online, step.seen)])
+        found = online(step.seen[None])[0]
+        assert found[found.isfinite()].tolist() == near(list(expected))
     loss = (update.weights * torch.stack(losses)).mean()
     assert torch.cat(moved).min() < -1 < 1.5 < torch.cat(moved).max()
     assert update.metrics["total_loss"] == near(loss)
@@ -98,6 +107,31 @@ def test_noisy_nets_start_at_sigma0_over_the_root_of_the_fan_in_with_factorised_
     assert not layer.noise_out.any()
 
 
+@pytest.mark.parametrize("run", ["DQN", "APEX"])
+def test_a_noisy_policy_draws_new_noise_for_each_exploring_step_and_has_none_otherwise(run):
+    loop = solo(run, noisy=True, hiddens=[], num_env_runners=0, rollout_fragment_length=1)
+    noises = []
+    for loop.trial.config.explore in (True, True, False):
+        loop.sample(1)
+        noises.append(loop.policy.noisy_layers[0].noise_in.clone())
+    assert [bool(each.all()) for each in (noises[0], noises[0] - noises[1])] == [True, True]
+    assert not noises[2].any()
+
+
+@pytest.mark.parametrize(
+    ("actions", "options"),
+    [(spaces.MultiDiscrete([2, 4]), [2, 4]), (spaces.MultiBinary(3), [2] * 3)],
+)
+def test_exploring_tries_just_the_options_of_each_branch(actions, options):
+    chosen = solo("DQN", actions, hiddens=[]).policy.act(torch.zeros(100, 3), True)[0]
+    assert [each.unique().tolist() for each in chosen.T] == [list(range(n)) for n in options]
+
+
+def test_the_second_of_two_envs_has_the_smallest_epsilon():
+    policy = solo("APEX", num_env_runners=0, rollout_fragment_length=1).policy
+    assert policy.initial_state(torch.arange(2)).tolist() == [[1], [8]]
+
+
 def test_sqn():
     loop = solo("SQN", hiddens=[4], n_step=2, initial_alpha=0.5)
     update = one_update(loop)
@@ -109,13 +143,14 @@ def test_sqn():
         features = network.encoder(seen[None])[0]
         return [q_head(head, features, [3], False)[0][:, 0] for head in network.heads]
 
-    losses, priorities, entropies = [], [], []
+    losses, priorities, entropies, values = [], [], [], []
     for step in update.steps:
         rewards, last, discount = n_step(step, 2)
         ahead = torch.minimum(*both(target, last.next))
         y = rewards + discount * alpha * (ahead / alpha).exp().sum().log()
         errors = [q[step.action] - y for q in both(online, step.seen)]
         losses.append(sum(map(huber, errors)) / 2)
+        values.append(sum(errors) / 2 + y)
         priorities.append(sum(map(abs, errors)) / 2)
         chances = (torch.minimum(*both(online, step.seen)) / alpha).softmax(0)
         entropies.append(-(chances * chances.log()).sum().item())
@@ -124,6 +159,7 @@ def test_sqn():
         sum(entropies) / 12 - math.log(3) / 2,
     )
     assert update.metrics["total_loss"] == near(loss)
+    assert update.metrics["q_mean"] == near(sum(values) / 12)
     assert update.metrics["alpha_total_loss"] == near(log_alpha * excess)
     assert stepped == pytest.approx(log_alpha.item() - math.copysign(5e-4, excess), abs=1e-6)
     assert update.priorities == near(priorities)
@@ -166,16 +202,16 @@ def test_env_i_of_n_explores_with_epsilon_to_the_power_of_1_plus_7_i_over_n_minu
 @pytest.mark.parametrize(
     ("config", "shares"),
     [
-        ({}, [0.1, 0.1, 0.8]),
-        ({"exploration": "multinomial"}, [0.03, 0.09, 0.88]),
+        ({}, [0.3, 0.3, 0.4]),
+        ({"exploration": "multinomial"}, [0.09, 0.27, 0.64]),
         ({"exploration": "multinomial", "random_timesteps": 1}, [1 / 3] * 3),
     ],
 )
 def test_epsilon_greedy(config, shares):
-    policy = solo("DQN", epsilon=0.3, dueling=False, hiddens=[], **config).policy
+    policy = solo("DQN", epsilon=0.9, dueling=False, hiddens=[], **config).policy
     policy.head.advantages[-1].weight.data.zero_()
     policy.head.advantages[-1].bias.data = torch.tensor([1.0, 3, 6]).log()
-    seen = torch.zeros(5000, 3)
+    seen = torch.zeros(20_000, 3)
     counts = policy.act(seen, True)[0].flatten().bincount()
-    assert (counts / 5000).tolist() == pytest.approx(shares, abs=0.02)
+    assert (counts / 20_000).tolist() == pytest.approx(shares, abs=0.01)
     assert policy.act(seen, False)[0].unique().tolist() == [2]

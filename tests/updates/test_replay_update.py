@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers import Loop, make_trial
 from replayed import near, solo, steps_of
 
 from procgen_kit.api import Target
@@ -99,8 +100,25 @@ def test_uniform_sampling_draws_each_open_index_alike(filled):
     sampler.set_open(np.array([0, 3, 5, 7]), True)
     sampler.set_open(np.array([3, 4]), False)
     drawn = sampler.sample(3000, filled, np.random.default_rng(0))
-    assert len(drawn) == 3000
+    assert (len(drawn), sampler.count) == (3000, 3)
     assert np.bincount(drawn).tolist() == pytest.approx([1000, 0, 0, 0, 0, 1000, 0, 1000], rel=0.07)
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_hindsight_relabels_with_the_goal_that_the_next_step_achieved(ends):
+    her = {"share": 1, "horizon": 1, "success_reward": 5, "success_ends_episode": ends}
+    loop = Loop(
+        make_trial(
+            "bit_flip", "DQN", hindsight=her, hiddens=[], gamma=0.5, model={"fcnet_hiddens": [2]}
+        )
+    )
+    batch = loop.sample(3).batch
+    data = loop.algorithm.read(loop.algorithm.store(batch)[:, 0])
+    achieved = batch.observations["achieved_goal"][1:, 0].tolist()
+    for key in ("observations", "next_observations"):
+        assert data[key]["desired_goal"].tolist() == achieved
+    assert data["rewards"].tolist() == [5] * 3
+    assert data["discounts"].tolist() == [0 if ends else 0.5] * 3
 
 
 def test_beta_and_epsilon_follow_the_steps_played():
