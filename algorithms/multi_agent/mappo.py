@@ -243,10 +243,8 @@ class MAPPO(PPO):
         before, after = flatten_time(take(batch.observations, slice(-1))), batch.next_observations()
         members = self.members(batch).flatten(0, 1)
         members = members.clamp(max=len(policy.critics) - 1)  # Frozen players have no critic.
-        is_recurrent = isinstance(policy, RecurrentTeamActorCritic)
         memory, next_memory = (
-            flatten_time(batch.extras[key]) if is_recurrent else {}
-            for key in ("state", "next_state")
+            flatten_time(batch.extras.get(key, {})) for key in ("state", "next_state")
         )
         values = self._values(before, members, memory).view(shape)
         next_values = self._values(flatten_time(after), members, next_memory).view(shape)
@@ -266,7 +264,7 @@ class MAPPO(PPO):
         }
         data = {key: each.flatten(0, 2) for key, each in columns.items()} | {"observations": rows}
         is_used = self.learns_from(batch)
-        if is_recurrent:
+        if isinstance(policy, RecurrentTeamActorCritic):
             length = config.model["max_seq_len"]
             chunks, begins = cut_into_chunks(is_used, members.view(shape), ended, length)
             data = take(data | {"observations": rows | {"memory": flatten_time(memory)}}, chunks)

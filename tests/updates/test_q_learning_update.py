@@ -127,6 +127,18 @@ def test_exploring_tries_just_the_options_of_each_branch(actions, options):
     assert [each.unique().tolist() for each in chosen.T] == [list(range(n)) for n in options]
 
 
+def test_inspecting_gives_the_values_without_noise():
+    policy, seen = (
+        solo("DQN", spaces.MultiDiscrete([3, 3]), noisy=True, hiddens=[]).policy,
+        torch.ones(1, 3),
+    )
+    q = torch.stack(q_head(policy.head, policy.encoder(seen)[0], [3, 3], True))[..., 0]
+    policy.draw_noise()
+    found = policy.inspect(seen, None)
+    assert found["action_values"][0].tolist() == near(list(q.flatten()))
+    assert found["values"].tolist() == near([(q[0].max() + q[1].max()) / 2])
+
+
 def test_the_second_of_two_envs_has_the_smallest_epsilon():
     policy = solo("APEX", num_env_runners=0, rollout_fragment_length=1).policy
     assert policy.initial_state(torch.arange(2)).tolist() == [[1], [8]]

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import Loop, make_trial
+from helpers import Counting, Loop, make_trial
 from replayed import near, solo, steps_of
 
-from procgen_kit.api import Target
+from procgen_kit.api import Replay, ReplayOptions, Target
+from procgen_kit.replay.config import HindsightOptions
 from procgen_kit.replay.samplers import PrioritizedSampler, UniformSampler
 
 SEQUENCES = {"sequence_length": 2, "burn_in": 0, "memory_size": 4}
@@ -56,7 +57,8 @@ def test_a_runner_whose_waiting_steps_were_overwritten_opens_no_other_runners_st
 
 
 def test_transitions_sum_n_rewards_and_bootstrap_unless_the_episode_terminated():
-    loop = solo("DQN", hiddens=[], n_step=3)
+    loop = solo("DQN", hiddens=[], n_step=3, replay_buffer_config={"capacity": 40})
+    loop.algorithm.store(loop.sample(14).batch)  # The next batch wraps around the ring.
     batch = loop.sample(9).batch
     slots, steps = loop.algorithm.store(batch), steps_of(batch)
     data = loop.algorithm.read(slots.ravel())
@@ -67,6 +69,24 @@ def test_transitions_sum_n_rewards_and_bootstrap_unless_the_episode_terminated()
         assert (
             ahead[-1].terminated or (data["next_observations"][row] == ahead[-1].next.numpy()).all()
         )
+
+
+def test_a_full_ring_draws_only_sequences_that_still_have_their_burn_in():
+    options = ReplayOptions(type="prioritized", capacity=10, alpha=1, max_reuse=3)
+    loop, replay = Loop(make_trial(run="RandomPolicy"), Counting([99])), Replay(options, history=2)
+    for _ in range(4):
+        replay.add(loop.sample(4).batch)
+        replay.draw(99)
+    assert (replay.added, replay.latest(99).tolist()) == (16, list(range(7, 16)))
+    assert replay.latest(3).tolist() == [14, 15]
+    assert replay.state_dict()["uses"][[3, 4, 5]].tolist() == [1] * 3
+    drawn = np.unique(replay.draw(99))
+    assert drawn.tolist() == list(range(9, 16))
+    seen = replay.sequences(drawn, 2, 2)["observations"][..., 0]
+    assert seen.tolist() == (drawn[:, None] + np.arange(-2, 2)).tolist()
+    assert replay.episodes(np.array([14]))["observations"].ravel().tolist() == [14, 15, 16]
+    replay.set_priorities(np.array([15]), np.array([4.0]))
+    assert replay.state_dict()["chooser"]["_levels"][0][5] == near(4)
 
 
 @pytest.mark.parametrize("capacity", [20, 33, 1100])
@@ -119,6 +139,18 @@ def test_hindsight_relabels_with_the_goal_that_the_next_step_achieved(ends):
         assert data[key]["desired_goal"].tolist() == achieved
     assert data["rewards"].tolist() == [5] * 3
     assert data["discounts"].tolist() == [0 if ends else 0.5] * 3
+
+
+def test_hindsight_measures_euclidean_distance_and_leaves_a_terminal_step_alone():
+    loop = Loop(make_trial("bit_flip", "RandomPolicy"))
+    replay, batch = Replay(ReplayOptions(capacity=6)), loop.sample(3).batch
+    goals = batch.observations["achieved_goal"]
+    goals[:], goals[2, 0, :4], batch.terminated[2] = 0, 1, True
+    slots = [replay.add(batch) for _ in range(2)][1].repeat(30)
+    data = replay.transitions(slots, 1, 0.5)
+    replay.relabel(slots, data, HindsightOptions(share=1, tolerance=1.9, failure_reward=-1), 0.5)
+    rewards = [set(each) for each in data["rewards"].reshape(3, 30).tolist()]
+    assert rewards == [{1, -1}, {1}, {batch.rewards[2].item()}]
 
 
 def test_beta_and_epsilon_follow_the_steps_played():
