@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import Loop, kit, make_trial, newest_checkpoint, results, write, write_experiments
+from helpers import Loop, make_trial, newest_checkpoint, results, write, write_experiments
 from pettingzoo import ParallelEnv
 
 from procgen_kit.api import take
@@ -190,16 +190,16 @@ def test_a_module_is_named_without_a_plug_in(tmp_path, monkeypatch):
     assert Loop(trial).sample(2).batch.rewards.shape == (2, 1, 5)
 
 
-def test_a_league_trains_on_remote_runners_resumes_and_plays_an_old_checkpoint(tmp_path):
+def test_a_league_trains_resumes_and_plays_an_old_checkpoint(tmp_path, cli):
     config = SMALL | {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 64}
-    config |= {"num_env_runners": 1, "num_envs_per_env_runner": 8, "train_batch_size": 64}
+    config |= {"num_envs_per_env_runner": 8, "train_batch_size": 64}
     config |= {"num_epochs": 1, "minibatch_size": 64, "max_snapshots": 16}
     league = {"env": "errands", "run": "League", "config": config, "checkpoint_freq": 2}
     file = write_experiments(tmp_path, league=league)
-    train = ("train", "-f", file, "--local-dir", tmp_path / "out", "--set")
-    kit(*train, "stop.timesteps_total=192")
+    train = ("train", "-f", file, "--local-dir", tmp_path / "out", "--in-process", "--set")
+    cli(*train, "stop.timesteps_total=192")
     early = newest_checkpoint(tmp_path)
-    kit(*train, "stop.timesteps_total=256", "--resume")
+    cli(*train, "stop.timesteps_total=256", "--resume")
     rows = results(tmp_path)
     snapshots = [row["learners"]["default_policy"]["snapshots"] for row in rows]
     assert len(snapshots) == 4
@@ -207,7 +207,7 @@ def test_a_league_trains_on_remote_runners_resumes_and_plays_an_old_checkpoint(t
     assert set(rows[-1]["env_runners"]["agent_episode_returns_mean"]) == {"runner_0", "runner_1"}
 
     out = ("--json", tmp_path / "score.json", "--video-dir", tmp_path / "videos")
-    played = kit("rollout", tmp_path / "out", "--opponent", early, "--episodes", 2, *out)
+    played = cli("rollout", tmp_path / "out", "--opponent", early, "--episodes", 2, *out)
     assert "main@64" in played.stdout
     assert "Won " in played.stdout
     episodes = json.loads((tmp_path / "score.json").read_text())["episodes"]

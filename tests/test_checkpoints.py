@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import DATA, ROOT, Loop, kit, make_trial, results, saved_and_loaded, write
+from helpers import DATA, Loop, make_trial, results, saved_and_loaded, write
 
 from procgen_kit.checkpoints import checkpoint as checkpoints
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError, Snapshot, write_checkpoint
@@ -125,13 +125,13 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         Checkpoint.open(tmp_path)
 
 
-def test_format_1_still_rolls_out_and_resumes(tmp_path):
+def test_format_1_still_rolls_out_and_resumes(tmp_path, cli):
     shutil.copytree(DATA / "format_1", tmp_path, dirs_exist_ok=True)
     report = tmp_path / "rollout.json"
-    kit("rollout", tmp_path, "--episodes", 20, "--seed", 0, "--json", report)
+    cli("rollout", tmp_path, "--episodes", 20, "--seed", 0, "--json", report)
     assert json.loads(report.read_text())["mean_return"] > 60  # Random play scores 22.
     more = ["--set", "stop.timesteps_total=5376", "--resume", "--local-dir", tmp_path]
-    kit("train", "-f", tmp_path / "experiment.yaml", *more, cwd=ROOT)
+    cli("train", "-f", tmp_path / "experiment.yaml", *more, "--in-process")
     before, after = results(DATA / "format_1"), results(tmp_path)
     assert after[:-1] == before
     assert after[-1]["timesteps_total"] == 5376

@@ -314,7 +314,9 @@ def test_mlflow_equals_result_json_after_a_kill_a_move_and_a_resume(tmp_path, em
     assert (run.info.status, history(client, run, "attempt")[-1]) == ("KILLED", (768, 1))
 
     file = old.rename(new) / file.name
-    with Training(file, "--resume", "--set", "stop.timesteps_total=1280", env=ON) as training:
+    with Training(
+        file, "--resume", "--set", "stop.timesteps_total=1280", "--in-process", env=ON
+    ) as training:
         training.finish(0)
     client = client_of(f"sqlite:///{new}/out/mlflow.db")
     (run,) = runs_of(client, "a")

@@ -8,6 +8,7 @@ import pytest
 from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
 from processes import Training
 
+import procgen_kit as pk
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 
 PLUG_INS = """
@@ -75,7 +76,7 @@ def test_a_run_survives_sigterm_sigkill_and_sigint(folder):
         training.process.kill()
         training.finish(-signal.SIGKILL)
 
-    with Training(file, "--resume") as training:
+    with Training(file, "--resume", "--in-process") as training:
         training.until(lambda: "steps/s" in training.output)
         training.process.send_signal(signal.SIGINT)
         training.finish(128 + signal.SIGINT)
@@ -112,23 +113,23 @@ def sweep(tmp_path_factory):
     file = write_experiments(
         folder,
         bug=troubled("bug", num_env_runners=1),
-        nan=troubled("nan", top=EVERY_ITERATION),
         exit=troubled("exit", {"timesteps_total": 1000}, EVERY_ITERATION),
-        timed=troubled(stop={"time_total_s": 30}, num_epochs=10**6),
     )
     return folder / "out", kit("train", "-f", file, "--local-dir", "out", cwd=folder, status=1)
 
 
 def test_a_bug_fails_its_own_trial_with_the_users_traceback(sweep):
     folder, process = sweep
-    assert "2 of 4 trials failed" in process.stderr
+    assert "1 of 2 trials failed" in process.stderr
     for text in process.stderr, next(folder.glob("bug/*/error.txt")).read_text():
         assert 'troubled.py", line' in text
         assert 'KeyError: "the user\'s bug"' in text
 
 
-def test_a_non_finite_loss_leaves_the_last_good_checkpoint(sweep):
-    folder, process = sweep
+def test_a_non_finite_loss_leaves_the_last_good_checkpoint(folder, cli):
+    pk.use_workspace(folder)
+    file = write_experiments(folder, nan=troubled("nan", top=EVERY_ITERATION))
+    process = cli("train", "-f", file, "--local-dir", folder, "--in-process", status=1)
     assert "stopped being finite" in process.stderr
     checkpoint = Checkpoint.open(newest_checkpoint(folder / "nan"))
     assert checkpoint.description.result["training_iteration"] == 2
@@ -141,8 +142,11 @@ def test_a_trial_whose_process_dies_resumes_by_itself(sweep):
     assert rows[1]["pid"] != rows[2]["pid"]
 
 
-def test_the_time_limit_ends_the_run_inside_a_long_iteration(sweep):
-    (row,) = results(sweep[0] / "timed")
+def test_the_time_limit_ends_the_run_inside_a_long_iteration(tmp_path):
+    given = experiment(stop={"time_total_s": 5}, **SMALL_PPO | {"num_epochs": 10**6})
+    with pk.Trainer(given, local_dir=tmp_path) as trainer:
+        trainer.train()
+    (row,) = results(tmp_path)
     assert row["stop_reason"] == "time_total_s"
-    assert row["time_total_s"] < 30
-    assert Checkpoint.open(newest_checkpoint(sweep[0] / "timed")).description.result == row
+    assert row["time_total_s"] < 5
+    assert Checkpoint.open(newest_checkpoint(tmp_path)).description.result == row

@@ -206,7 +206,7 @@ def trained(tmp_path_factory):
         timed=experiment(
             "CartPole-v1",
             "rllib/PPO",
-            {"time_total_s": 25},
+            {"time_total_s": 15},
             **local,
             minibatch_size=50,
             num_epochs=10**6,
@@ -241,7 +241,7 @@ def test_trains_with_our_result_keys_and_rolls_out(trained, name):
 
 def test_the_time_limit_ends_a_long_iteration(trained):
     (row,) = results(trained[0] / "timed")
-    assert (row["stop_reason"], row["time_total_s"] < 25) == ("time_total_s", True)
+    assert (row["stop_reason"], row["time_total_s"] < 15) == ("time_total_s", True)
     assert Checkpoint.open(newest_checkpoint(trained[0] / "timed")).snapshot().state["rllib"]
 
 

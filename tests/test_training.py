@@ -64,6 +64,8 @@ CALLBACKS = """
             if result["training_iteration"] > 1:
                 result["late"] = 7
 """
+LEAGUE = SMALL_PPO | {"env_config": {"agents": 2, "size": 3}, "snapshot_interval": 64}
+LEAGUE |= {"num_env_runners": 1, "train_batch_size": 64, "minibatch_size": 64}
 ASHA = {
     "type": "asha",
     "metric": "evaluation/episode_reward_mean",
@@ -95,6 +97,7 @@ def trained(tmp_path_factory):
             num_envs_per_env_runner=4,
             train_batch_size=800,
         ),
+        league=experiment("errands", "League", {"timesteps_total": 192}, **LEAGUE),
         asha=experiment(
             stop={"training_iteration": 3},
             top={"scheduler": ASHA},
@@ -119,6 +122,13 @@ def test_the_run_ends_exactly_at_its_budget(trained):
     assert [row["done"] for row in rows] == [False] * 11 + [True]
     assert rows[-1]["num_env_steps_sampled_lifetime"] == 3001
     assert rows[-1]["env_runners"]["episode_return_mean"] == rows[-1]["episode_reward_mean"]
+
+
+def test_a_league_grows_while_a_remote_runner_plays_it(trained):
+    rows = results(trained[0] / "out/league")
+    snapshots = [row["learners"]["default_policy"]["snapshots"] for row in rows]
+    assert snapshots[0] < snapshots[1] < snapshots[2]
+    assert set(rows[-1]["env_runners"]["agent_episode_returns_mean"]) == {"runner_0", "runner_1"}
 
 
 def test_runners_see_different_levels(trained):
