@@ -6,8 +6,16 @@ from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from models.layers import ACTIVATIONS, Activation, dense_layers, orthogonal
-from procgen_kit.api import InputError, Options, frames_to_float, register_model
+from procgen_kit.api import (
+    ACTIVATIONS,
+    Activation,
+    InputError,
+    Options,
+    dense_layers,
+    frames_to_float,
+    orthogonal,
+    register_model,
+)
 
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 Filter = tuple[PositiveInt, Size, Size] | tuple[PositiveInt, Size, Size, Literal["same", "valid"]]

@@ -4,8 +4,14 @@ from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from models.impala_cnn_torch import ImpalaWidths, ResidualBlock, start_as_tensorflow_does
-from procgen_kit.api import InputError, frames_to_float, register_model
+from procgen_kit.api import (
+    ImpalaWidths,
+    InputError,
+    ResidualBlock,
+    frames_to_float,
+    register_model,
+    xavier_init,
+)
 
 _TYPICAL_PIXEL, _TYPICAL_DEVIATION = 0.4, 0.25
 
@@ -39,7 +45,7 @@ class CompactCNN(nn.Module):
             height = width = 1
         head = nn.Linear(channels * height * width, options.hidden_size)
         self.layers = nn.Sequential(*layers, nn.Flatten(), head, nn.ReLU())
-        start_as_tensorflow_does(self)
+        xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
         images = (frames_to_float(frames) - _TYPICAL_PIXEL).div_(_TYPICAL_DEVIATION)

@@ -4,8 +4,7 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
-from models.impala_cnn_torch import ImpalaWidths
-from procgen_kit.api import import_keras, register_model
+from procgen_kit.api import ImpalaWidths, import_keras, register_model
 
 
 @register_model("impala_cnn_keras", ImpalaWidths)

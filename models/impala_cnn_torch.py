@@ -3,17 +3,17 @@
 from typing import Literal
 
 from gymnasium.spaces import Box
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
-from procgen_kit.api import InputError, Options, frames_to_float, register_model
-
-
-class ImpalaWidths(Options):
-    channels: list[PositiveInt] = Field(default=[16, 32, 32], min_length=1)
-    """The width of each stage. Each halves the height and width of the image."""
-    hidden_size: PositiveInt = 256
-    """The width of the head."""
+from procgen_kit.api import (
+    ImpalaWidths,
+    InputError,
+    ResidualBlock,
+    frames_to_float,
+    register_model,
+    xavier_init,
+)
 
 
 class ImpalaOptions(ImpalaWidths):
@@ -23,30 +23,6 @@ class ImpalaOptions(ImpalaWidths):
     """The share of the head's inputs that is dropped while learning."""
     normalization: Literal["none", "batch", "group"] = "none"
     """Before each activation in the residual blocks. `group` is over all channels of one sample."""
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, channels: int, normalization: str = "none") -> None:
-        super().__init__()
-        self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
-        self.norms = nn.ModuleList(
-            nn.BatchNorm2d(channels) if normalization == "batch" else nn.GroupNorm(1, channels)
-            for _ in range(0 if normalization == "none" else 2)
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        inner = self.first((self.norms[0](images) if self.norms else images).relu())
-        change: Tensor = self.second((self.norms[1](inner) if self.norms else inner).relu_())
-        return change.add_(images)
-
-
-def start_as_tensorflow_does(network: nn.Module) -> None:
-    """Its default weights, which OpenAI's results rest on."""
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
 
 
 @register_model("impala_cnn_torch", ImpalaOptions)
@@ -67,7 +43,7 @@ class ImpalaCNN(nn.Module):
         flatten = nn.Sequential(*pooling, nn.Flatten(), nn.Dropout(options.dropout))
         head = nn.Linear(channels * (1 if pooling else height * width), options.hidden_size)
         self.layers = nn.Sequential(*layers, nn.ReLU(), flatten, head, nn.ReLU())
-        start_as_tensorflow_does(self)
+        xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
         features: Tensor = self.layers(frames_to_float(frames))

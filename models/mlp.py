@@ -8,8 +8,17 @@ from gymnasium import Space, spaces
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from models.layers import Activation, dense_layers
-from procgen_kit.api import Options, Tree, is_image, leaves, register_model, space_tree, tree_map
+from procgen_kit.api import (
+    Activation,
+    Options,
+    Tree,
+    dense_layers,
+    is_image,
+    leaves,
+    register_model,
+    space_tree,
+    tree_map,
+)
 
 
 class MLPOptions(Options):

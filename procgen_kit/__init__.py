@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from procgen_kit.games.registration import register_with_gymnasium
+from procgen_kit.plugins import importer
 
 if TYPE_CHECKING:
     from procgen_kit.evaluation.agent import Agent, Inspection, load_agent
@@ -60,6 +61,8 @@ _MODULES = {
     "plot_probability_of_improvement": "reports.plots",
 }
 register_with_gymnasium()
+
+importer.install()  # From now on, `algorithms`, `models` and `envs` can be imported.
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,15 @@ from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.algorithm import Algorithm, LearningAlgorithm
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
+from procgen_kit.learning.blocks import (
+    ACTIVATIONS,
+    Activation,
+    ImpalaWidths,
+    ResidualBlock,
+    dense_layers,
+    orthogonal,
+    xavier_init,
+)
 from procgen_kit.learning.config import CuriosityOptions, Fraction, LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
 from procgen_kit.learning.distributions import (
@@ -43,8 +52,12 @@ from procgen_kit.replay.storage import Slots
 from procgen_kit.sampling.callbacks import Callbacks, Episode
 from procgen_kit.trees import Tree, leaves, take, to_tensors, tree_map
 
+register_saved_types(ResidualBlock)  # As the shipped models that hold it are.
+
 __all__ = [
+    "ACTIVATIONS",
     "ActionDistribution",
+    "Activation",
     "ActorCritic",
     "Added",
     "AgentSpace",
@@ -62,6 +75,7 @@ __all__ = [
     "Fraction",
     "FrameStackSpace",
     "Gaussian",
+    "ImpalaWidths",
     "InputError",
     "InputOptions",
     "LearningAlgorithm",
@@ -78,6 +92,7 @@ __all__ = [
     "PrioritizedOptions",
     "Replay",
     "ReplayOptions",
+    "ResidualBlock",
     "Rows",
     "SamplingConfig",
     "Schedule",
@@ -90,6 +105,7 @@ __all__ = [
     "ValueHead",
     "VectorEnv",
     "VectorWrapper",
+    "dense_layers",
     "distribution_for",
     "explained_variance",
     "flatten_time",
@@ -101,6 +117,7 @@ __all__ = [
     "leaves",
     "minibatch_indices",
     "notify",
+    "orthogonal",
     "over_time",
     "register_algorithm",
     "register_env",
@@ -112,4 +129,5 @@ __all__ = [
     "to_tensors",
     "tree_map",
     "value_at",
+    "xavier_init",
 ]

@@ -1,4 +1,4 @@
-"""Plug-ins, flags and paths from the 2020 kit. They run in processes of their own."""
+"""Plug-ins, flags and paths from the 2020 kit. Loading them patches Ray, so they get a process."""
 
 import json
 import pickle
@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 from helpers import ROOT, kit, newest_checkpoint, results, write
+
+from procgen_kit import use_workspace
 
 ENV = """
     import gym
@@ -190,7 +192,7 @@ def test_restore_carries_on_in_a_new_run(fork):
         "--set",
         "config.num_workers=0",
     ]
-    kit("train", *flags, *more, "--local-dir", "again", cwd=folder)
+    kit("train", *flags, *more, "--in-process", "--local-dir", "again", cwd=folder)
     (row,) = results(folder / "again")
     assert (row["timesteps_total"], row["timesteps_this_iter"]) == (1200, 200)
 
@@ -202,8 +204,9 @@ def test_restore_carries_on_in_a_new_run(fork):
         (["--run", "PPO", "--set", "config.model.custom_model=in_tf"], "port-a-tensorflow-model"),
     ],
 )
-def test_what_cannot_carry_over_points_to_a_port(fork, flags, anchor):
-    process = kit("train", "--env", "procgen_env_wrapper", *flags, cwd=fork[0], status=2)
+def test_what_cannot_carry_over_points_to_a_port(fork, flags, anchor, cli):
+    use_workspace(fork[0])
+    process = cli("train", "--env", "procgen_env_wrapper", *flags, status=2)
     assert f"docs/migration.md#{anchor}" in process.stderr
     assert f"## {anchor.replace('-', ' ')}" in (ROOT / "docs/migration.md").read_text().lower()
 
@@ -212,9 +215,10 @@ LEGACY = ROOT.parent / "shared" / "legacy" / "workspace"
 
 
 @pytest.mark.skipif(not LEGACY.is_dir(), reason="the old workspace is not in this repository")
-def test_the_old_workspace_runs_unedited(tmp_path):
-    kit("init", tmp_path)
+def test_the_old_workspace_runs_unedited(tmp_path, cli):
+    cli("init", tmp_path)
     shutil.copytree(LEGACY, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    kit("train", "-f", "experiments/old-style.yaml", "--local-dir", "out", cwd=tmp_path)
+    here = ["--in-process", "--set", "config.num_workers=0", "--local-dir", "out"]
+    kit("train", "-f", "experiments/old-style.yaml", *here, cwd=tmp_path)
     assert results(tmp_path / "out")[-1]["timesteps_total"] == 4096
     assert "Episode #4" in kit("rollout", "out", cwd=tmp_path).stdout

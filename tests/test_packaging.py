@@ -36,10 +36,13 @@ def test_the_wheel_trains_and_rolls_out_in_an_empty_folder(wheel, tmp_path):
 
     command, starter = venv / "bin/procgen-kit", "experiments/procgen-starter-example.yaml"
     shorten = ["--set", "stop.timesteps_total=512", "--set", "config.num_env_runners=1"]
+    shorten += ["--set", "config.num_envs_per_env_runner=4", "--set", "config.num_epochs=1"]
     run([command, "train", "-f", starter, *shorten, "--local-dir", "out"], cwd=empty)
     assert "Episode #0" in run([command, "rollout", "out", "--episodes", 1], cwd=empty).stdout
     run([command, "init", "mine"], cwd=empty)
     assert wheel.name in (empty / "mine/requirements.txt").read_text()
+    variant = run([venv / "bin/python", empty / "mine/algorithms/new_loss.py"], cwd=empty)
+    assert "z_loss" in variant.stdout
 
 
 def test_requirements_pin_every_dependency():

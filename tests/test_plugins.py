@@ -1,11 +1,10 @@
 import ast
 import collections
 import graphlib
-import shutil
 import sys
 
 import pytest
-from helpers import ROOT, kit, make_trial, run, write
+from helpers import ROOT, make_trial, run, write
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
@@ -85,8 +84,8 @@ def test_a_misspelled_hook_is_refused(workspace):
         ("envs", {"procgen_env_wrapper", "stacked_procgen_env"}),
     ],
 )
-def test_list_starts_each_line_with_a_name(kind, names, tmp_path):
-    process = kit("list", kind, cwd=tmp_path)
+def test_list_starts_each_line_with_a_name(kind, names, workspace, cli):
+    process = cli("list", kind)
     assert names <= {line.split()[0] for line in process.stdout.splitlines()}
     assert "fails to load" not in process.stderr
 
@@ -96,15 +95,6 @@ def test_help_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "numpy", "envpool"}
-
-
-def test_init_makes_a_workspace_and_overwrites_nothing(tmp_path):
-    folder = tmp_path / "new one"
-    kit("init", folder)
-    shutil.copy(folder / "models/my_vision_network.py", copy := folder / "models/copy.py")
-    copy.write_text(copy.read_text().replace('"my_vision_network"', '"my_copy"'))
-    assert "my_copy" in kit("list", "models", cwd=folder / "experiments").stdout
-    assert "already has" in kit("init", folder, status=2).stderr
 
 
 def imports_below(*folders):

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from procgen_kit.cli import competition_commands, flags
+from procgen_kit.cli.eject import eject
 from procgen_kit.cli.report import report
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
@@ -202,6 +203,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     from procgen_kit.cli.init import init
 
     init(folder)
+
+
+app.command()(eject)
 
 
 @app.command()

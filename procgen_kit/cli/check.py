@@ -10,11 +10,14 @@ from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.plugins.copies import describe_copies
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.restore import checkpoint_to_restore
 
 
 def check(file: Path, overrides: Sequence[str], seeds: Sequence[int], as_json: bool) -> None:
+    for text in describe_copies():
+        output.notice(text)
     requested = load_trials(file, overrides, seeds)
     with located(file):
         trials = prepare(requested, this_machine())

@@ -11,18 +11,30 @@ from procgen_kit.errors import InputError
 from procgen_kit.plugins import workspace
 from procgen_kit.submission.secret_files import GITIGNORE_LINES
 
+_EXAMPLES = {
+    "algorithms/new_loss.py": "examples/new_loss.py",
+    "envs/new_env.py": "examples/new_env.py",
+}
+_LEFT_OUT = (*workspace.PACKAGES, "examples")
+_COPIED = {
+    name: name for name in (*workspace.CONTENTS, *workspace.EDITABLE) if name not in _LEFT_OUT
+} | _EXAMPLES
+"""Each path of a new workspace, and its source in the default one."""
+
 
 def init(folder: Path) -> None:
-    if taken := [name for name in workspace.CONTENTS if (folder / name).exists()]:
+    """Write the scripts, the experiments and a few examples. The library stays in the package."""
+    tops = dict.fromkeys(Path(name).parts[0] for name in _COPIED)
+    if taken := [name for name in tops if (folder / name).exists()]:
         raise InputError(f"{folder} already has {', '.join(taken)}. Choose another folder.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in workspace.CONTENTS:
-            source = workspace.DEFAULT / name
+        for name, shipped in _COPIED.items():
+            source, target = workspace.DEFAULT / shipped, folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
             if source.is_dir():
-                shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+                shutil.copytree(source, target)
             else:
-                shutil.copyfile(source, folder / name)
+                shutil.copyfile(source, target)
         for script in ("run.sh", "train.py", "rollout.py"):
             (folder / script).chmod(0o755)
         with (folder / "requirements.txt").open("a") as requirements:
@@ -37,7 +49,7 @@ def init(folder: Path) -> None:
 
 
 def _engine_source() -> str:
-    """A requirement for this very engine. The name alone would fetch whatever an index holds."""
+    """Return a requirement for the installed engine. Its name alone could fetch another package."""
     origin = importlib.metadata.distribution("procgen-kit").read_text("direct_url.json")
     if origin is None:
         return "# Add where to install it from here, as: procgen-kit @ git+https://..."

@@ -1,5 +1,6 @@
 """Names for algorithms, models and envs. A file is imported only when its name is wanted."""
 
+import enum
 import importlib
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from procgen_kit.compat.old_plugins import advice_for, prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.options import Options
-from procgen_kit.plugins import workspace
+from procgen_kit.plugins import importer, workspace
 
 Kind = Literal["algorithms", "models", "envs"]
 FactoryT = TypeVar("FactoryT", bound=Callable[..., Any])
@@ -30,26 +31,47 @@ class Plugin:
     """What was decorated, where that is not `factory` itself."""
 
 
+class _Origin(enum.IntEnum):
+    """Where a name was registered. A later origin replaces an earlier one."""
+
+    SHIPPED = enum.auto()
+    WORKSPACE = enum.auto()
+    PROGRAM = enum.auto()
+    """A script, a notebook, or a module outside the workspace that one of them imports."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    plugin: Plugin
+    module: str
+    """The module whose import registered it."""
+
+
 OBJECT_PREFIX = "python/"
 """It begins the name of a plug-in that was given as an object."""
 _objects: dict[tuple[Kind, str], Plugin] = {}
-_plugins: dict[tuple[Kind, str], Plugin] = {}
+_entries: dict[tuple[_Origin, Kind, str], _Entry] = {}
 _broken: dict[Path, str] = {}
 
 
 def use_workspace(folder: str | os.PathLike[str]) -> None:
-    """Find algorithms, models, envs and callbacks in this folder, before the shipped ones."""
+    """Find algorithms, models, envs and callbacks in this folder, before the shipped ones.
+
+    The previous workspace's files are unloaded. What a script or a notebook has registered stays.
+    """
     if not (folder := Path(folder).expanduser()).is_dir():
         raise InputError(f"{folder}: there is no such folder, so it cannot be a workspace.")
     if workspace.activate(folder):
-        _plugins.clear()
+        unloaded = importer.unload_stale_modules()
+        for key, entry in list(_entries.items()):
+            if key[0] is _Origin.WORKSPACE or entry.module in unloaded:
+                del _entries[key]
         _broken.clear()
 
 
 def ensure_workspace() -> None:
     """Use the workspace around the current folder, unless one has been chosen."""
-    if not workspace.is_active():
-        workspace.activate(workspace.around(Path.cwd()))
+    workspace.ensure_active()
 
 
 def define(objects: Mapping[tuple[Kind, str], Plugin]) -> None:
@@ -61,25 +83,41 @@ def define(objects: Mapping[tuple[Kind, str], Plugin]) -> None:
 
 def registered(kind: Kind, source: Any) -> Plugin | None:
     """Return the plug-in that a class or a function has been registered as, if any."""
-    own = (plugin for (its_kind, _), plugin in _plugins.items() if its_kind == kind)
+    own = _loaded(kind).values()
     return next((each for each in own if source in (each.factory, each.source)), None)
 
 
 def register(kind: Kind, name: str, factory: Any, options: type[Options], source: Any) -> None:
-    """Add a plug-in. The user's replaces a default one; two of the user's are an error."""
+    """Add a plug-in. Two files of one workspace may not give the same name.
+
+    The user's replaces a shipped one. In a script or a notebook, the newest replaces all others.
+    """
     if not isinstance(name, str):
         raise TypeError('the decorator needs a name, as in @register_model("my_model")')
+    origin, module, file = _caller()
+    rival = _entries.get((origin, kind, name))
+    if rival and rival.plugin.file != file and origin is not _Origin.PROGRAM:
+        raise InputError(f"'{name}' is also registered in {rival.plugin.file}. Rename one of them.")
+    plugin = Plugin(name, factory, options, file, _summary(source), source)
+    _entries[origin, kind, name] = _Entry(plugin, module)
+
+
+def _caller() -> tuple[_Origin, str, Path | None]:
+    """Return the origin, the name and the file of the module that is being run."""
     stack = traceback.walk_stack(sys._getframe())
-    importing = next(frame for frame, _ in stack if frame.f_code.co_name == "<module>")
-    file = Path(importing.f_code.co_filename)
-    rival = _plugins.get((kind, name))
-    if rival and rival.file and rival.file != file:
-        if workspace.is_users(rival.file) == workspace.is_users(file):
-            raise InputError(f"'{name}' is also registered in {rival.file}. Rename one of them.")
-        if workspace.is_users(rival.file):
-            return
-    summary = (source.__doc__ or "").partition("\n")[0]
-    _plugins[kind, name] = Plugin(name, factory, options, file, summary, source)
+    running = [frame for frame, _ in stack if frame.f_code.co_name == "<module>"]
+    if not running:
+        return _Origin.PROGRAM, "", None
+    module, file = running[0].f_globals.get("__name__", ""), Path(running[0].f_code.co_filename)
+    if module != "__main__" and workspace.is_shipped(file):
+        return _Origin.SHIPPED, module, file
+    loaders = (frame.f_globals.get("__loader__") for frame in running)
+    is_plugin = any(isinstance(loader, importer.WorkspaceLoader) for loader in loaders)
+    return _Origin.WORKSPACE if is_plugin else _Origin.PROGRAM, module, file
+
+
+def _summary(source: Any) -> str:
+    return str(source.__doc__ or "").partition("\n")[0]
 
 
 def registrar(kind: Kind, name: str, options: type[Options]) -> Callable[[FactoryT], FactoryT]:
@@ -101,15 +139,20 @@ def find(kind: Kind, name: str) -> Plugin | None:
                 f" the workspace's {kind}/ and train under that name."
             )
         return _objects[kind, name]
+    if (_Origin.PROGRAM, kind, name) in _entries:
+        return _loaded(kind)[name]
     declaration = re.compile(rf"register\w*\(\s*(name\s*=\s*)?[\"']{re.escape(name)}[\"']".encode())
-    for module, file in _files(kind, declaration).items():
-        if not _load(module, file):
+    for file in _files(kind, declaration):
+        if not _load(file):
             raise InputError(f"'{name}' is in {file}, which fails to load: {_broken[file]}")
+        if workspace.is_shipped(file):  # A file in its place may give the name by a variable.
+            own = workspace.root() / file.relative_to(workspace.DEFAULT)
+            if own.is_file() and b"register" in own.read_bytes():
+                _load(own)
     if kind == "algorithms":
         _load_custom_algorithms(name)
-    if (kind, name) not in _plugins:
-        load_all(kind)  # The name may be computed rather than spelled out.
-    return _plugins.get((kind, name))
+    # The name may be computed rather than spelled out.
+    return _loaded(kind).get(name) or load_all(kind).get(name)
 
 
 def require(kind: Kind, name: str) -> Plugin:
@@ -126,27 +169,42 @@ def unknown(kind: Kind, name: str, more_names: tuple[str, ...] = ()) -> InputErr
 
 
 def load_all(kind: Kind) -> dict[str, Plugin]:
-    for module, file in _files(kind, re.compile(b"register")).items():
-        _load(module, file)
+    """Import every file of this kind that registers something, and return the plug-ins by name."""
+    for file in _files(kind, re.compile(b"register")):
+        _load(file)
     if kind == "algorithms":
         _load_custom_algorithms(None)
-    return {name: plugin for (its_kind, name), plugin in _plugins.items() if its_kind == kind}
+    return _loaded(kind)
+
+
+def shipped(kind: Kind) -> dict[str, Plugin]:
+    """Return the shipped plug-ins by name, even those that the user has replaced."""
+    load_all(kind)
+    return {
+        key[2]: each.plugin for key, each in _entries.items() if key[:2] == (_Origin.SHIPPED, kind)
+    }
 
 
 def broken_files() -> list[str]:
     return [f"{file} fails to load: {cause}" for file, cause in _broken.items()]
 
 
-def _files(kind: Kind, pattern: re.Pattern[bytes]) -> dict[str, Path]:
-    modules = workspace.modules(kind).items()
-    return {module: file for module, file in modules if pattern.search(file.read_bytes())}
+def _loaded(kind: Kind) -> dict[str, Plugin]:
+    keys = sorted((key for key in _entries if key[1] == kind), key=lambda key: key[0])
+    return {key[2]: _entries[key].plugin for key in keys}
 
 
-def _load(module: str, file: Path) -> bool:
+def _files(kind: Kind, pattern: re.Pattern[bytes]) -> list[Path]:
+    """Return the workspace's files that match, and then the shipped ones, hidden or not."""
+    files = (f for layer in workspace.layers() for f in workspace.modules_in(layer, kind).values())
+    return [file for file in files if pattern.search(file.read_bytes())]
+
+
+def _load(file: Path) -> bool:
     if file not in _broken:
         try:
             prepare_for(file)
-            importlib.import_module(module)
+            importlib.import_module(importer.module_name(file))
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, InputError) else describe(error)
             _broken[file] = cause + advice_for(file)
@@ -154,25 +212,31 @@ def _load(module: str, file: Path) -> bool:
 
 
 def _load_custom_algorithms(wanted: str | None) -> None:
-    """Read CUSTOM_ALGORITHMS, which maps a name to a function that imports the class."""
-    file = workspace.find_file("algorithms/registry.py")
-    if not file or not _load("algorithms.registry", file):
-        return
-    for name, load in getattr(sys.modules["algorithms.registry"], "CUSTOM_ALGORITHMS", {}).items():
-        if wanted not in (name, None):
+    """Read each CUSTOM_ALGORITHMS, which maps a name to a function that imports the class."""
+    for file in (layer / "algorithms/registry.py" for layer in workspace.layers()):
+        if not file.is_file() or not _load(file):
             continue
-        try:
-            algorithm = load if isinstance(load, type) else load()
-        except Exception as error:
-            if wanted:
-                files = (
-                    Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)
-                )
-                advice = "".join({advice_for(f) for f in files if f.is_relative_to(file.parent)})
-                raise InputError(
-                    f"'{name}' in {file} fails to load: {describe(error)}{advice}"
-                ) from None
-            _broken[Path(f"{file}: {name}")] = describe(error)
-        else:
-            summary = (algorithm.__doc__ or "").partition("\n")[0]
-            _plugins["algorithms", name] = Plugin(name, algorithm, Options, file, summary)
+        module = importer.module_name(file)
+        table = getattr(sys.modules[module], "CUSTOM_ALGORITHMS", {})
+        if not isinstance(table, Mapping):
+            _broken[file] = "CUSTOM_ALGORITHMS should be a dict."
+            continue
+        origin = _Origin.SHIPPED if workspace.is_shipped(file) else _Origin.WORKSPACE
+        for name, load in table.items():
+            if wanted not in (name, None):
+                continue
+            try:
+                algorithm = load if isinstance(load, type) else load()
+            except Exception as error:
+                if wanted:
+                    raise _failure_in_table(name, file, error) from None
+                _broken[Path(f"{file}: {name}")] = describe(error)
+            else:
+                plugin = Plugin(name, algorithm, Options, file, _summary(algorithm))
+                _entries[origin, "algorithms", name] = _Entry(plugin, module)
+
+
+def _failure_in_table(name: str, table: Path, error: Exception) -> InputError:
+    files = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__))
+    advice = "".join({advice_for(file) for file in files if file.is_relative_to(table.parent)})
+    return InputError(f"'{name}' in {table} fails to load: {describe(error)}{advice}")

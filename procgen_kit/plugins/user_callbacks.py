@@ -1,24 +1,28 @@
 """Loading `CustomCallbacks` from the workspace's callbacks.py."""
 
 import importlib.util
+import re
 import sys
+from pathlib import Path
+from types import ModuleType
 
 from procgen_kit.compat.old_plugins import prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.plugins import workspace
+from procgen_kit.plugins.importer import WorkspaceLoader
 from procgen_kit.sampling.callbacks import HOOKS, Callbacks
 
 
 def load_callbacks() -> Callbacks:
+    """Return the workspace's callbacks, or the shipped ones if its callbacks.py is unrelated."""
     file = workspace.find_file("callbacks.py")
-    spec = file and importlib.util.spec_from_file_location("callbacks", file)
-    if not file or not spec or not spec.loader:
-        return Callbacks()
+    if not file or not re.search(
+        rb"CustomCallbacks|DefaultCallbacks|procgen_kit", file.read_bytes()
+    ):
+        file = workspace.DEFAULT / "callbacks.py"
     try:
         prepare_for(file)
-        module = sys.modules["callbacks"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        callbacks = module.CustomCallbacks()
+        callbacks = _run(file).CustomCallbacks()
         if hasattr(callbacks, "_adapted"):
             callbacks = callbacks._adapted()
     except Exception as error:
@@ -29,3 +33,22 @@ def load_callbacks() -> Callbacks:
         if name.startswith("on_") and not hasattr(Callbacks, name):
             raise InputError(f"{file}: no hook is called '{name}'.{suggest(name, HOOKS)}")
     return callbacks
+
+
+def _run(file: Path) -> ModuleType:
+    """Run the file afresh, as `callbacks` unless the program has its own module of that name."""
+    if loaded := sys.modules.get("callbacks"):
+        is_free = isinstance(getattr(loaded, "__loader__", None), WorkspaceLoader)
+        if not is_free and Path(getattr(loaded, "__file__", None) or "").resolve() == file:
+            return loaded
+    else:
+        found = importlib.util.find_spec("callbacks")
+        is_free = found is not None and Path(found.origin or "").resolve() == file.resolve()
+    is_own = is_free and file.parent == workspace.root()
+    name = "callbacks" if is_own else f"{workspace.WORKSPACE_ROOT}.callbacks"
+    loader = WorkspaceLoader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec, "it is given a loader"
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

@@ -6,8 +6,7 @@ from gymnasium.spaces import Box
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from models.impala_cnn_torch import ResidualBlock, start_as_tensorflow_does
-from procgen_kit.api import Options, frames_to_float, register_model
+from procgen_kit.api import Options, ResidualBlock, frames_to_float, register_model, xavier_init
 
 
 class SearchOptions(Options):
@@ -50,7 +49,7 @@ class SearchCNN(nn.Module):
         head = nn.Linear(width * side**2, options.hidden_size)
         layers += [nn.ReLU(), nn.AdaptiveAvgPool2d(side), nn.Flatten(), head, nn.ReLU()]
         self.layers = nn.Sequential(*layers)
-        start_as_tensorflow_does(self)
+        xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
         features: Tensor = self.layers((frames_to_float(frames) - 0.4).div_(0.25))
