@@ -76,14 +76,18 @@ def install() -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-def module_name(file: Path) -> str:
-    """Return the name under which a plug-in file, shipped or the workspace's, is imported."""
+def import_file(file: Path) -> ModuleType:
+    """Import a plug-in file, shipped or the workspace's, under the name that it can have."""
     is_shipped = workspace.is_shipped(file)
     parts = file.relative_to(DEFAULT if is_shipped else workspace.root()).with_suffix("").parts
     name = ".".join(parts)
     if is_shipped:
-        return _shipped_name(name)
-    return f"{WORKSPACE_ROOT}.{name}" if _is_taken(parts[0]) else name
+        name = _shipped_name(name)
+    elif _is_taken(parts[0]):
+        name = f"{WORKSPACE_ROOT}.{name}"
+    elif isinstance(getattr(sys.modules.get(name), "__loader__", None), _ShippedLoader):
+        del sys.modules[name]  # The file was written after the one that it hides was imported.
+    return importlib.import_module(name)
 
 
 def unload_stale_modules() -> set[str]:

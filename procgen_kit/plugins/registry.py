@@ -1,7 +1,6 @@
 """Names for algorithms, models and envs. A file is imported only when its name is wanted."""
 
 import enum
-import importlib
 import os
 import re
 import sys
@@ -204,7 +203,7 @@ def _load(file: Path) -> bool:
     if file not in _broken:
         try:
             prepare_for(file)
-            importlib.import_module(importer.module_name(file))
+            importer.import_file(file)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, InputError) else describe(error)
             _broken[file] = cause + advice_for(file)
@@ -216,8 +215,8 @@ def _load_custom_algorithms(wanted: str | None) -> None:
     for file in (layer / "algorithms/registry.py" for layer in workspace.layers()):
         if not file.is_file() or not _load(file):
             continue
-        module = importer.module_name(file)
-        table = getattr(sys.modules[module], "CUSTOM_ALGORITHMS", {})
+        module = importer.import_file(file)
+        table = getattr(module, "CUSTOM_ALGORITHMS", {})
         if not isinstance(table, Mapping):
             _broken[file] = "CUSTOM_ALGORITHMS should be a dict."
             continue
@@ -233,7 +232,7 @@ def _load_custom_algorithms(wanted: str | None) -> None:
                 _broken[Path(f"{file}: {name}")] = describe(error)
             else:
                 plugin = Plugin(name, algorithm, Options, file, _summary(algorithm))
-                _entries[origin, "algorithms", name] = _Entry(plugin, module)
+                _entries[origin, "algorithms", name] = _Entry(plugin, module.__name__)
 
 
 def _failure_in_table(name: str, table: Path, error: Exception) -> InputError:
