@@ -82,12 +82,12 @@ def test_dqn_cannot_recall():
     assert loop.mean_return(1000) == pytest.approx(0.25, abs=0.05)
 
 
-@pytest.mark.parametrize("run", ["NGU"])
+@pytest.mark.parametrize("run", ["R2D2", "GTrXL", "NGU"])
 def test_a_stored_run_keeps_one_epsilon_and_its_bonus(run):
     stored = make_trial(run=run, epsilon=0.1).to_dict()
-    before = {"prior_count": 1, "policy_spacing": "linear"}
+    before = {"epsilon_spread": 0} | {"prior_count": 1, "policy_spacing": "linear"}
     before = {key: value for key, value in before.items() if key in stored["config"]}
-    assert len(before) == 2
+    assert len(before) == (3 if run == "NGU" else 1)
     old = {key: value for key, value in stored["config"].items() if key not in before}
     assert stored_trial("old", stored | {"config": old}).to_dict()["config"] == old | before
 

@@ -6,11 +6,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from algorithms.memory.r2d2 import R2D2, RecurrentQConfig, RecurrentQPolicy
+from algorithms.memory.r2d2 import R2D2, PerEnvEpsilonConfig, RecurrentQPolicy
 from procgen_kit.api import Memory, Task, Tree, register_algorithm
 
 
-class GTrXLConfig(RecurrentQConfig):
+class GTrXLConfig(PerEnvEpsilonConfig):
     memory_size: PositiveInt = 128
     burn_in: NonNegativeInt = 32
     """Earlier steps that fill the cache, without a gradient. The cache itself is not stored."""

@@ -27,7 +27,6 @@ _MAX_LIFELONG_MULTIPLIER = 5
 
 
 class NGUConfig(R2D2Config):
-    num_envs_per_env_runner: PositiveInt = 8
     num_policies: PositiveInt = 4
     """One network plays so many, shared over the envs. The first has no bonus, and rolls out."""
     bonus_coeff: NonNegativeFloat = 0.3

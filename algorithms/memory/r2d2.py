@@ -1,20 +1,22 @@
 """Recurrent replay DQN (Kapturowski et al., 2019)."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from algorithms.q_learning.dqn import GreedyPolicy, QLearningConfig
+from algorithms.q_learning.dqn import GreedyPolicy, QLearningConfig, epsilon_exponents
 from algorithms.q_learning.networks import QHead, of_actions
 from procgen_kit.api import (
+    Added,
     LstmMemory,
     Memory,
     OffPolicyAlgorithm,
     Optimizer,
     PrioritizedOptions,
     Replay,
+    Schedule,
     Slots,
     Target,
     Task,
@@ -54,7 +56,17 @@ class RecurrentQConfig(QLearningConfig):
         return self.sequence_length + self.n_step - 1
 
 
-class R2D2Config(RecurrentQConfig):
+class PerEnvEpsilonConfig(RecurrentQConfig):
+    """The options of a recurrent Q-learner whose envs each have their own ε, as in Ape-X."""
+
+    num_envs_per_env_runner: PositiveInt = 8
+    epsilon: Schedule = 0.4
+    """The first env's chance of an exploring action, or a schedule."""
+    epsilon_spread: Annotated[NonNegativeFloat, Added(before=0)] = 7
+    """The last env's is that to the power of one plus this, and the others lie between."""
+
+
+class R2D2Config(PerEnvEpsilonConfig):
     residual: bool = False
     """Also give the head the model's features, past the LSTM."""
 
@@ -82,6 +94,8 @@ def n_step_returns(data: Tree, values: Tensor, gamma: float | Tensor, steps: int
 
 
 class RecurrentQPolicy(GreedyPolicy):
+    """Its state is the memory's, and the power to which each env raises ε."""
+
     stores_state: ClassVar[bool] = True
 
     def __init__(self, config: RecurrentQConfig, task: Task) -> None:
@@ -90,6 +104,7 @@ class RecurrentQPolicy(GreedyPolicy):
         self.memory, self.residual = self.make_memory(config), getattr(config, "residual", False)
         width = self.memory.width + self.residual * self.width
         self.head = QHead(width, self.choices, config.hiddens, config.dueling)
+        self._spread, self._num_envs = getattr(config, "epsilon_spread", 0), config.num_envs
 
     def make_memory(self, config: Any) -> Memory:
         return LstmMemory(self.width, config.memory_size)
@@ -105,7 +120,8 @@ class RecurrentQPolicy(GreedyPolicy):
         return self.head(torch.cat([recalled, features], -1) if self.residual else recalled), state
 
     def initial_state(self, seats: Tensor) -> Tree:
-        return self.memory.initial_state(len(seats))
+        exponents = epsilon_exponents(seats, self._spread, self._num_envs)
+        return {"memory": self.memory.initial_state(len(seats)), "exponents": exponents}
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         raise NotImplementedError("this policy has a state, so acts by act_with_state")
@@ -114,9 +130,11 @@ class RecurrentQPolicy(GreedyPolicy):
         return self.step({"observations": observations}, state, explore)
 
     def step(self, data: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
-        outputs, after = self.unroll(tree_map(lambda part: part[:, None], data), state)
-        actions = self.choose(self.head.masked(outputs[:, 0, ..., 0]), self.epsilon, explore)
-        return actions, {"state": state.half()} if self.stores_state else {}, after
+        outputs, after = self.unroll(tree_map(lambda part: part[:, None], data), state["memory"])
+        epsilon = torch.pow(self.epsilon, state["exponents"])
+        actions = self.choose(self.head.masked(outputs[:, 0, ..., 0]), epsilon, explore)
+        extras = {"state": state["memory"].half()} if self.stores_state else {}
+        return actions, extras, state | {"memory": after}
 
 
 ConfigT = TypeVar("ConfigT", bound=RecurrentQConfig)

@@ -18,5 +18,4 @@ ngu-treasure:
     gamma: 0.95
     gamma_min: 0.9
     bonus_coeff: 0.003  # A new cell's bonus is about 30, and a revisited one's at most 1.
-    epsilon: [[0, 1], [20000, 0.05]]
     target_network_update_freq: 2000

@@ -1,4 +1,5 @@
 # A cue must be named 8 steps after it was seen. Without memory, 0.25 is the most.
+# The return includes the envs that explore most.
 
 r2d2-recall:
   env: recall
@@ -13,5 +14,4 @@ r2d2-recall:
     memory_size: 32
     lr: 2e-3
     gamma: 0.95
-    epsilon: [[0, 1], [10000, 0.01]]
     burn_in: 5

@@ -197,7 +197,7 @@ def test_sqn_samples_the_softmax_of_its_lower_head_after_a_uniform_warm_up():
     )
 
 
-@pytest.mark.parametrize("run", ["APEX"])
+@pytest.mark.parametrize("run", ["APEX", "R2D2", "GTrXL", "NGU"])
 def test_env_i_of_n_explores_with_epsilon_to_the_power_of_1_plus_7_i_over_n_minus_1(
     run, monkeypatch
 ):
