@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from helpers import ROOT, Loop, experiment, make_trial
+from helpers import ROOT, Loop, make_trial
 
 from procgen_kit.api import InputError, flatten_time, take, to_tensors
 from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.stored import stored_trial
-from procgen_kit.experiment.trial import resolve_trial
 
 MODEL = {"model": {"fcnet_hiddens": [8]}, "num_envs_per_env_runner": 4}
 
@@ -44,7 +43,7 @@ def test_mappos_critic_sees_the_state_and_its_actors_only_their_own_view():
     ],
 )
 def test_mappo_is_recurrent_unless_told_otherwise_and_stays_as_it_was_stored(config, lstm):
-    trial = resolve_trial("test", experiment("errands", "MAPPO", **config))
+    trial = make_trial("errands", "MAPPO", **config)
     for model in (trial.config.model, stored_trial("test", trial.to_dict()).config.model):
         assert (
             (model["lstm_cell_size"], model["max_seq_len"]) if "use_lstm" in model else None

@@ -16,5 +16,4 @@ r2d3-recall:
     memory_size: 32
     lr: 2e-3
     gamma: 0.95
-    epsilon: [[0, 1], [10000, 0.01]]
     burn_in: 5

@@ -173,7 +173,7 @@ class _Translation:
         with located(f"{place}custom_model"):
             options = registry.require("models", name or "default").options
         accepted = option_names(options)
-        if model.get("use_lstm"):
+        if model.get("use_lstm") or "use_recurrent_policy" in config_class.model_fields:
             accepted = [*accepted, "lstm_cell_size", "max_seq_len"]
         elif "use_lstm" in model:
             del model["use_lstm"]

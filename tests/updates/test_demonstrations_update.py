@@ -113,8 +113,8 @@ def test_r2d3_learns_from_both_buffers_and_burns_demonstrations_in_from_an_empty
     config = {"sequence_length": 3, "burn_in": 1, "n_step": 2, "memory_size": 4, "demo_ratio": 0.5}
     config |= {"input": demonstrations.write(tmp_path), "value_rescaling": False}
     config |= {"train_batch_size": 21}  # The two buffers' shares cannot be equal.
-    r2d3 = build("R2D3", DISCRETE, **Q_LEARNING | config)
-    states = states.view(r2d3.policy.initial_state(torch.arange(12)).shape)
+    r2d3 = build("R2D3", DISCRETE, num_envs_per_env_runner=1, **Q_LEARNING | config)
+    states = states.view(r2d3.policy.memory.initial_state(12).shape)
     minibatches, steps = calls_of(r2d3, "update"), steps_of(r2d3.optimizer, r2d3.policy)
     metrics = learn(r2d3, play.batch(state=states))
 
@@ -149,7 +149,13 @@ def test_r2d3_learns_from_both_buffers_and_burns_demonstrations_in_from_an_empty
 def test_r2d3_learns_from_a_minibatch_of_demonstrations_alone(tmp_path):
     demonstrations = Steps(DISCRETE)
     config = {"sequence_length": 3, "burn_in": 0, "n_step": 2, "memory_size": 4, "demo_ratio": 1}
-    r2d3 = build("R2D3", DISCRETE, input=demonstrations.write(tmp_path), **Q_LEARNING | config)
+    r2d3 = build(
+        "R2D3",
+        DISCRETE,
+        num_envs_per_env_runner=1,
+        input=demonstrations.write(tmp_path),
+        **Q_LEARNING | config,
+    )
     minibatches = calls_of(r2d3, "update")
     learn(r2d3, Steps(DISCRETE, 1).batch())
     rows = demonstrations.rows(minibatches[0]["observations"][:, 0])
