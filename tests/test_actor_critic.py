@@ -45,7 +45,7 @@ def test_mbpo_learns_the_dynamics_and_branches_short_rollouts_from_real_states()
 
 
 def test_paddpgs_choice_is_one_hot_and_yet_gets_a_gradient(monkeypatch):
-    loop, inputs = loop_of("PADDPG", "stop_on_target"), []
+    loop, inputs = loop_of("PADDPG", "stop_on_target", gumbel_temperature=1), []
 
     def critic(observations, actions, first):
         inputs.append(actions)
