@@ -59,7 +59,7 @@ class FrameDifferenceSpace(spaces.Box):
 
     def to_frames(self, stacks: Tensor) -> Tensor:
         """Return the frames. The older ones lost their lowest bit, and take the newest one's."""
-        frames = stacks.unflatten(-1, (-1, self.frame_channels)).clone()
+        frames: Tensor = stacks.unflatten(-1, (-1, self.frame_channels)).clone()
         for at in reversed(range(frames.shape[-2] - 1)):  # The arithmetic wraps around at 256.
             frames[..., at, :] = frames[..., at + 1, :] - 2 * frames[..., at, :]
         return frames.flatten(-2)

@@ -133,7 +133,7 @@ def rotate(frames: Tensor) -> Tensor:
 
 def _rgb(frames: Tensor) -> Tensor:
     """Return floats `[sample, height, width, frame, 3]`. `_pixels` is the inverse."""
-    return frames.unflatten(-1, (-1, 3)).float()
+    return torch.unflatten(frames, -1, (-1, 3)).float()
 
 
 def _pixels(rgb: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ def augment(
             frames = by_name[name](frames)
         frames = frames[..., ::3] if is_gray else frames
         stacks = frames.reshape(folded.shape).movedim(3, 1).reshape(part.shape).contiguous()
-        return part_space.to_differences(stacks) if has_differences else stacks  # type: ignore[no-any-return]
+        return part_space.to_differences(stacks) if has_differences else stacks
 
     return tree_map(augmented, observations, *([] if space is None else [space_tree(space)]))
 
