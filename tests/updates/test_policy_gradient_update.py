@@ -133,7 +133,7 @@ def test_off_policy_ppo(monkeypatch):
     batch, net, replay = make_batch(algorithm), policy.network, algorithm.replay
     batch.extras["log_probs"][3:] -= 1
     weights, slots, priorities, add = torch.rand(STEPS * ENVS), [], [], replay.add
-    monkeypatch.setattr(replay, "add", lambda batch: slots.append(add(batch)))
+    monkeypatch.setattr(replay, "add", lambda *arguments: slots.append(add(*arguments)))
     monkeypatch.setattr(replay, "draw", lambda count: slots[0].flatten())
     monkeypatch.setattr(replay, "weights", lambda *_: weights.numpy())
     monkeypatch.setattr(replay, "set_priorities", lambda _, errors: priorities.extend(errors))
