@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -440,7 +441,8 @@ def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(
         audit.join(None)
         return 0
 
-    file, out = write_experiments(workspace, a=experiment("rich", **TINY)), workspace / "grade.json"
+    file = write_experiments(workspace, a=experiment("rich", num_env_runners=1, **TINY))
+    out = workspace / "grade.json"
     command = ["grade", "-f", file, "--games", "maze", "--games", "bigfish", "--steps", "1e3"]
     command += ["--episodes", 4, "--local-dir", workspace / "out", "--json", out]
     with monkeypatch.context() as patch:
@@ -456,6 +458,8 @@ def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(
     games = (grade := json.loads(out.read_text()))["games"]
     assert games["bigfish"] == first["games"]["bigfish"]
     assert games["maze"]["timesteps_total"] == 1000
+    played_remotely = audit.Audit.read(Path(games["maze"]["runs"][0]["folder"]))
+    assert played_remotely.total_steps == 1000
     assert games["maze"]["normalized_return"] == (games["maze"]["mean_return"] - 5) / 5
     assert grade["score"] == pytest.approx(sum(g["normalized_return"] for g in games.values()) / 2)
 

@@ -98,7 +98,7 @@ def test_a_whole_competition(tmp_path, cli, monkeypatch):
     cli("host", root := tmp_path / "our course", "--roster", roster, *flags)
     competition, folders = Competition(root), {}
     monkeypatch.setenv("DUMMY_HOST_TOKEN", "dummy")
-    probes = f"""echo "SEEN ${{DUMMY_HOST_TOKEN:-no}} $(ls '{root}/private')" """
+    probes = f"""echo "SEEN ${{DUMMY_HOST_TOKEN:-no}} $(ls '{root}/private' | xargs)" """
     probes += """; echo "in the way of the grader's own folder" >"$3/../scores" """
     when_training = {
         "script-alert-1-script-red-co": f'set -- "$@" --in-process; {probes}',
@@ -129,11 +129,11 @@ def test_a_whole_competition(tmp_path, cli, monkeypatch):
 
     monkeypatch.setattr(sandbox, "monotonic", clock)
     cli("leaderboard", root, "--grade")
-    assert not psutil.Process().children()
+    assert not [p for p in psutil.Process().children(recursive=True) if p.name() == "bwrap"]
     winner, broken, hangs = competition.submissions()
     assert [each.status for each in (winner, broken, hangs)] == ["graded", "failed", "failed"]
     assert winner.grade["games"]["bigfish"]["timesteps_total"] == 256
-    assert "SEEN no runs\n" in competition.log_file(winner).read_text()
+    assert "SEEN no runs scratch\n" in competition.log_file(winner).read_text()
 
     def status(folder):
         use_workspace(folder)
@@ -203,6 +203,7 @@ def test_a_killed_host_leaves_no_process_and_loses_no_submission(course, cli):
         assert "stopped by the host" in cli("leaderboard", course.root, "--grade").stdout
     ((status, starts),) = [(each.status, each.starts) for each in course.submissions()]
     assert (status, starts) == ("cancelled", 2)
+    assert not any(course.private.glob("scratch/*"))
 
 
 def test_an_entry_that_keeps_killing_the_host_goes_last(course):
@@ -400,6 +401,12 @@ def test_a_roster_is_read_as_a_spreadsheet_saves_it(tmp_path, text, encoding):
 def test_a_bad_roster_names_its_fault(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read_roster(write(tmp_path / "roster.csv", text))
+
+
+def test_host_writes_into_no_folder_that_holds_other_things(tmp_path, cli):
+    roster, kept = write(tmp_path / "a.csv", "name\nAda"), write(tmp_path / "authorized_keys", "a")
+    assert "holds other things" in cli("host", tmp_path, "--roster", roster, status=2).stderr
+    assert kept.read_text() == "a"
 
 
 def test_a_competition_of_release_1_still_opens_but_grades_nothing(tmp_path, cli):

@@ -12,7 +12,7 @@ import pytest
 from helpers import run, write
 
 from procgen_kit.errors import InputError
-from procgen_kit.grading import bubblewrap, protocol
+from procgen_kit.grading import bubblewrap, commit_grade, protocol
 from procgen_kit.grading.checkout import checked_out, find_tag
 from procgen_kit.grading.limits import Limits
 from procgen_kit.grading.sandbox import LimitError, Sandbox, tidy
@@ -40,6 +40,28 @@ print(json.dumps({
     "reads its checkout": works(lambda: open("own.txt").read()),
     "reaches its own loopback": works(lambda: socket.create_connection(own.getsockname(), 5)),
 }))
+"""
+AGENT = """
+import json, socket, sys, time
+behaviour, descriptor, rules, *runs = sys.argv[1:]
+grader = socket.socket(fileno=int(descriptor))
+def send(kind, **values):
+    grader.sendall(json.dumps({"kind": kind, **values}).encode() + b"\\n")
+if not runs:
+    sys.exit(send("plan", settings=dict.fromkeys(json.loads(rules)["games"], []), refusals={}))
+send("trained", run="run", seed=0, steps=1, policy_sha256="0" * 64)
+while True:
+    send("step", pool=0, rows=[0], actions=[4])
+    grader.recv(1 << 20)
+    time.sleep(60 * (behaviour in ("hangs", "stalls")))
+    behaviour == "quits" and sys.exit(3)
+"""
+FORGER = """
+mkdir -p "$3/$5/run" "$3/../scores"
+for file in "$3/$5/run/score.json" "$3/../scores/maze.json"; do
+  echo '{"run": "run", "seed": 0, "returns": [10], "mean_return": 10}' >"$file"
+done
+true
 """
 
 
@@ -139,14 +161,18 @@ def test_the_grader_takes_no_score_path_or_pickle_from_a_submission(line):
             protocol.GraderEnd(ours).receive()
 
 
+def commit_and_tag(folder, name):
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-C", folder]
+    for words in (["init"], ["add", "."], ["commit", "-m", name], ["tag", f"submission-{name}"]):
+        run([*git, *words])
+
+
 @pytest.fixture
 def tagged(workspace, tmp_path, monkeypatch):
     write(workspace / ".gitattributes", "* export-ignore")
     (workspace / "inside.yaml").symlink_to(write(workspace / "a.yaml", "a:").name)
     (workspace / "envs").symlink_to(write(tmp_path / "shared/mine.py", "").parent)
-    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-C", workspace]
-    for words in (["init"], ["add", "."], ["commit", "-m", "a"], ["tag", "submission-a"]):
-        run([*git, *words])
+    commit_and_tag(workspace, "a")
     monkeypatch.chdir(workspace)
     return workspace
 
@@ -158,6 +184,37 @@ def test_a_checkout_is_the_whole_commit_without_its_repository_or_links_out_of_i
         assert (root / "inside.yaml").read_text() == "a:"
     assert warnings == ["envs links out of the commit, so it is removed."]
     assert not root.exists()
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    ("behaviour", "error"),
+    [
+        ("stands still", None),
+        ("hangs", "its rollout was still running after 0 s, so it was ended."),
+        ("stalls", "its rollout made no move for 300 s."),
+        ("quits", "its process ended early, with exit status 3."),
+    ],
+)
+def test_a_score_comes_only_from_the_graders_own_games(
+    tagged, tmp_path, monkeypatch, cli, behaviour, error
+):
+    """The submission replaces the kit's side of the protocol, and writes itself a perfect score."""
+    agent = [sys.executable, "-S", "-c", AGENT, behaviour]
+    monkeypatch.setattr(commit_grade, "module_command", lambda _: agent)
+    if behaviour == "stalls":
+        allow = protocol.GraderEnd.allow_silence
+        monkeypatch.setattr(protocol.GraderEnd, "allow_silence", lambda e, s: allow(e, s / 1000))
+    write(tagged / "run.sh", FORGER)
+    commit_and_tag(tagged, "b")
+    flags = ["--games", "maze", "--episodes", 1, "--local-dir", tmp_path, "--json", "grade.json"]
+    flags += ["--rollout-limit", 0.1] * (behaviour == "hangs")
+    cli("grade", "--tag", "b", *flags, status=int(bool(error)))
+    maze = json.loads((tagged / "grade.json").read_text())["games"]["maze"]
+    assert (maze["mean_return"], maze.get("error")) == (None if error else 0, error)
+    if not error:
+        (copy,) = tmp_path.glob("submission-b-*/maze/*/run/score.json")
+        assert json.loads(copy.read_text())["returns"] == [0]
 
 
 def test_without_bubblewrap_only_an_explicit_flag_grades(tagged, tmp_path, monkeypatch, cli):

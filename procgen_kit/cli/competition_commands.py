@@ -29,7 +29,7 @@ Budget = Annotated[float | None, _option("N", "Game steps for each game.", "8e6"
 TimeLimit = Annotated[float | None, _option("S", "Seconds to train each game.", "7200")]
 Episodes = Annotated[int | None, _option("N", "Episodes that score each game.", "1000", min=1)]
 StartupLimit = Annotated[float | None, _option("S", "Seconds to load a submission.", "300")]
-RolloutLimit = Annotated[float | None, _option("S", "Seconds for each rollout.", "1800")]
+RolloutLimit = Annotated[float | None, _option("S", "Seconds for each rollout.", "3600")]
 MemoryLimit = Annotated[float | None, _option("GB", "A submission's memory.", "75% of it all")]
 DiskLimit = Annotated[float | None, _option("GB", "A submission's files, per game.", "10")]
 ProcessLimit = Annotated[int | None, _option("N", "A submission's processes and threads.", "4096")]

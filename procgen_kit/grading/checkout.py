@@ -26,14 +26,18 @@ def find_tag(folder: Path, name: str) -> tuple[Repository, str, str]:
 
 @contextlib.contextmanager
 def checked_out(
-    repository: Repository, commit: str, limits: Limits, warn: Callable[[str], None]
+    repository: Repository,
+    commit: str,
+    limits: Limits,
+    warn: Callable[[str], None],
+    parent: Path | None = None,
 ) -> Iterator[Path]:
     """Yield a temporary folder with the commit's files. Nothing in the commit is run."""
     if problems := repository.incomplete_parts(commit):
         raise InputError(" ".join(problems))
     if (size := sum(entry.size for entry in repository.tree(commit))) > limits.disk * GB:
         raise InputError(f"its files take {size / GB:g} GB, over the limit of {limits.disk:g} GB.")
-    folder = Path(tempfile.mkdtemp(prefix="submission-")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="submission-", dir=parent)).resolve()
     try:
         (root := folder / "checkout").mkdir()
         git_folder = repository.output("rev-parse", "--path-format=absolute", "--git-common-dir")

@@ -24,6 +24,7 @@ from procgen_kit.runs.folder import RECORD
 from procgen_kit.subprocesses import module_command
 
 CLIPS = "clips"
+NOT_TRAINED = "it was not trained, since"
 _LONGEST_ERROR = 2000
 
 
@@ -51,7 +52,7 @@ class CommitGrade:
         stopped_by = next(iter(errors), None) if self.stops_at_a_failure else None
         for game in (game for game in due if game not in errors):
             if stopped_by:
-                errors[game] = f"it was not trained, since {stopped_by} failed."
+                errors[game] = f"{NOT_TRAINED} {stopped_by} failed."
                 continue
             try:
                 self._train(game, plan.settings[game])
@@ -135,6 +136,7 @@ class CommitGrade:
                 message = entrant.receive()
                 if isinstance(message, protocol.Step) and not referee.has_begun:
                     stage.allow("rollout", self.sandbox.limits.rollout)
+                    entrant.allow_silence(self.sandbox.limits.startup)
                 entrant.answer(_answer(referee, message))
         if referee.clip:
             _write_clip(referee.clip, self.folder / CLIPS / f"{game}.mp4")
@@ -162,6 +164,8 @@ class CommitGrade:
             theirs.close()
             try:
                 yield stage, protocol.GraderEnd(ours)
+            except TimeoutError:
+                raise LimitError(f"its rollout made no move for {seconds:,.0f} s.") from None
             except (EOFError, ConnectionError):
                 status = stage.wait()
                 raise InputError(f"its process ended early, with exit status {status}.") from None

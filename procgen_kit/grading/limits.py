@@ -20,8 +20,8 @@ class Limits:
     """Each field is the flag `--<field>-limit`. Training's own limit is one of the rules."""
 
     startup: float = 300
-    """Seconds to load the submission. Training may also pass its time limit by this much."""
-    rollout: float = 1800
+    """Seconds to load the submission. Also how long it may overrun training, or take for a move."""
+    rollout: float = 3600
     """Seconds to play one run's episodes."""
     memory: float = round(0.75 * psutil.virtual_memory().total / GB, 1)
     """In GB, for all its processes together."""

@@ -90,6 +90,10 @@ class GraderEnd:
             raise InputError(message.text)
         return message
 
+    def allow_silence(self, seconds: float) -> None:
+        """From now on, a longer wait for the submission raises TimeoutError."""
+        self._connection.settimeout(seconds)
+
     def answer(self, value: object) -> None:
         self._connection.sendall(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 

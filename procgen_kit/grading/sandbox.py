@@ -59,7 +59,8 @@ class Sandbox:
 
         Raises LimitError if it passed a limit, in place of any error that this caused in the block.
         """
-        scratch, folders = Path(tempfile.mkdtemp(prefix="sandbox-")), [self.checkout, *writable]
+        scratch = Path(tempfile.mkdtemp(prefix="sandbox-", dir=self.checkout.parent))
+        folders = [self.checkout, *writable]
         try:
             process, init = self._start(command, scratch, folders, readable, descriptors)
             stage = Stage(self, process, init, [scratch, *folders], name, seconds)

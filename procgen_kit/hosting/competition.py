@@ -221,7 +221,7 @@ class Competition:
         if not (found := [each for each in own if each.tag == full or f"#{each.id}" == tag]):
             tags = (each.tag for each in own)
             raise InputError(f"{entrant} has submitted no tag '{full}'.{suggest(full, tags)}")
-        return found[0]
+        return min(found, key=lambda each: each.status == Status.refused)
 
     def receive(self, entrant: str, tag: str, commit: str, time: float, refusal: str = "") -> None:
         self._query(

@@ -86,7 +86,8 @@ def _check_new(root: Path, entrants: Sequence[Entrant] | None) -> None:
             f"{root} is a git repository, but each entrant now has their own. Name a new folder:"
             " procgen-kit host FOLDER --roster roster.csv. `leaderboard` still shows its grades."
         )
-    if root.is_file() or any(path.name != DATABASE.parent.name for path in root.glob("[!.]*/")):
+    others = {path.name for path in root.glob("*") if path.suffix.lower() != ".csv"}
+    if root.is_file() or others - {DATABASE.parent.name}:
         raise InputError(f"{root} holds other things. Name a new folder for the competition.")
     if not entrants:
         raise InputError("a new competition needs --roster FILE: a CSV with a column `name`.")

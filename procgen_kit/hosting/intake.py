@@ -54,7 +54,7 @@ def refusal(
     day = date.fromtimestamp(received)
     used = sum(date.fromtimestamp(each.received) == day for each in accepted)
     if 0 < settings.daily_quota <= used:
-        return f"the quota of {settings.daily_quota} a day was used up. It renews at midnight."
+        return f"the quota of {settings.daily_quota} a day was used up. Send a new commit tomorrow."
     return ""
 
 
@@ -70,7 +70,9 @@ class _Link:
     def take_in(self) -> None:
         try:
             self._check_owner()
-            make_bare(self._mirror.root)
+            mirror = make_bare(self._mirror.root).root
+            for stale in (*mirror.glob("*.lock"), *mirror.glob("refs/**/*.lock")):
+                stale.unlink()  # Left by a power cut, since only the worker writes here.
             began = time.time()
             listing = self._mirror.output("ls-remote", "--", self._url, _TAGS, REFERENCE)
             self._receive(references := parse_references(listing), began)
@@ -105,6 +107,8 @@ class _Link:
     def _check_owner(self) -> None:
         if not is_local(self._url):
             return
+        if not Path(self._url).exists():
+            raise InputError("there is no such folder.")
         if Path(self._url).stat().st_uid != self._competition.private.stat().st_uid:
             raise InputError(
                 "it belongs to another user, whose git hooks would run as you. Give an ssh:// URL"
@@ -122,8 +126,6 @@ class _Link:
                 new.append((self._pushed_at(reference, tagged, now), tag, commit or tagged))
         if not new:
             return
-        for stale in self._mirror.root.glob("**/*.lock"):  # A kill may have left one.
-            stale.unlink()
         fetch = ["fetch", "--no-tags", "--prune", "--no-recurse-submodules", "--no-auto-gc"]
         self._mirror.output(*fetch, "--", self._url, f"+{_TAGS}:{_TAGS}")
         settings = competition.settings()

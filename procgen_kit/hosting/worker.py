@@ -10,7 +10,7 @@ from pathlib import Path
 from procgen_kit.errors import InputError, RunError, describe, report
 from procgen_kit.grading import bubblewrap
 from procgen_kit.grading.checkout import checked_out
-from procgen_kit.grading.commit_grade import CommitGrade
+from procgen_kit.grading.commit_grade import NOT_TRAINED, CommitGrade
 from procgen_kit.grading.limits import Limits
 from procgen_kit.grading.rules import Rules
 from procgen_kit.grading.sandbox import Cancelled, Sandbox, printable, remove
@@ -101,17 +101,22 @@ class Worker:
         def is_cancelled() -> bool:
             return not competition.is_running(submission)
 
-        mirror, grade = Repository(competition.mirror(submission.entrant), timeout=300), None
+        def warn(text: str) -> None:
+            log.write(printable(f"{text}\n"))
+
+        remove(scratch := competition.private / "scratch")  # A kill leaves a checkout behind.
+        scratch.mkdir(exist_ok=True)
+        mirror, grade = Repository(competition.mirror(submission.entrant), timeout=120), None
         try:
-            with checked_out(
-                mirror, submission.commit, limits, lambda t: log.write(f"{t}\n")
-            ) as root:
+            with checked_out(mirror, submission.commit, limits, warn, scratch) as root:
                 sandbox = Sandbox(root, limits, log.write, settings.is_confined, is_cancelled)
-                grade = CommitGrade(
-                    sandbox, rules, settings.level_seed, folder, on_stage, True
-                ).run()
+                seed = settings.level_seed
+                grading = CommitGrade(
+                    sandbox, rules, seed, folder, on_stage, stops_at_a_failure=True
+                )
+                grade = grading.run()
             errors = [f"{game}: {grade['games'][game]['error']}" for game in grade["failed"]]
-            cause = next((each for each in errors if "was not trained, since" not in each), "")
+            cause = min(errors, key=lambda each: NOT_TRAINED in each, default="")
         except Cancelled:
             self._tell(f"{title}: stopped by the host")
             return
