@@ -17,9 +17,11 @@ _KEPT = {
 
 
 class ReducedActions(VectorWrapper):
-    def __init__(self, env: VectorEnv, game: str) -> None:
+    """Keeps each action that one of `games` needs."""
+
+    def __init__(self, env: VectorEnv, *games: str) -> None:
         super().__init__(env)
-        self.kept = np.array(_KEPT.get(game, _MOVES))
+        self.kept = np.unique([action for game in games for action in _KEPT.get(game, _MOVES)])
         self.action_space = spaces.Discrete(len(self.kept))
 
     def step(self, actions: Tree, rows: Rows) -> Step:

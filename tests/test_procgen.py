@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from helpers import DATA, Loop, make_trial
 
-from envs.procgen_games import GAMES
 from procgen_kit.environments import pools
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.evaluation.rollout import play_episodes, summarize
 from procgen_kit.evaluation.video import Filming
+from procgen_kit.games.facts import GAMES
 
 TRACES = [json.loads(line) for line in (DATA / "procgen_traces.jsonl").read_text().splitlines()]
 RANDOM_PLAY = list(csv.DictReader((DATA / "random_policy_returns.csv").read_text().splitlines()))
@@ -49,7 +49,7 @@ def test_every_mode_of_every_game_plays():
             env = procgen(env_name=name, distribution_mode=mode)
             env.reset(ONE)
             assert env.step(np.array([4]), ONE).observations[0] in env.observation_space
-            tasks.add(env._task)
+            tasks.add(env._pools[0]._task)
     specs = pools.import_envpool().registration.registry.specs
     assert tasks == {task for task, spec in specs.items() if spec[0] == "envpool.procgen"}
 
@@ -193,6 +193,6 @@ def test_each_mode_reports_time_outs_at_the_games_own_limit():
     limits["jumper", "memory"] = 2000
     for name, game in GAMES.items():
         for mode in ("easy", "hard", *game.other_modes):
-            env = procgen(env_name=name, distribution_mode=mode)
-            limit = pools.task_spec(env._task, env._settings).config.max_episode_steps
+            pool = procgen(env_name=name, distribution_mode=mode)._pools[0]
+            limit = pools.task_spec(pool._task, pool._settings).config.max_episode_steps
             assert limit == limits.get((name, mode), limits.get(name, 1000)), (name, mode)

@@ -126,6 +126,7 @@ def rollout(
     local_dir: flags.LocalDir = None,
     best: flags.Best = False,
     episodes: flags.Episodes = None,
+    levels: flags.Levels = None,
     steps: flags.Steps = 0,
     seed: flags.RolloutSeed = None,
     config: flags.RolloutConfig = "{}",
@@ -148,7 +149,7 @@ def rollout(
     checkpoint = choose_checkpoint(path, file, local_dir, best)
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
-    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent)
+    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent, levels)
 
 
 @app.command()

@@ -55,7 +55,10 @@ NewestOf = Annotated[
     Path | None, _text("FILE", "Instead of PATH: this experiment's newest.", "-f", "--config-file")
 ]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint instead.")]
-Episodes = Annotated[int | None, typer.Option(min=0, help="How many to play.  [default: 5]")]
+Episodes = Annotated[
+    int | None, typer.Option(min=0, help="How many to play in each game.  [default: 5]")
+]
+Levels = Annotated[str | None, _text("0-199,512", "Instead: play each of these levels once.")]
 Steps = Annotated[int, typer.Option(min=0, help="Instead: whole episodes up to this many steps.")]
 RolloutSeed = Annotated[int | None, typer.Option(min=0, help="Decides levels and actions.")]
 RolloutConfig = Annotated[str, _text("JSON", "Changes to explore, env_config or horizon.")]

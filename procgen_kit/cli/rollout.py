@@ -14,6 +14,7 @@ from procgen_kit.cli.destinations import check_file, make_writable
 from procgen_kit.compat.old_rollouts import TransitionRecorder
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import InputError, collecting_notices, located
+from procgen_kit.evaluation.levels import checked_levels, parse_levels
 from procgen_kit.evaluation.rollout import Rollout, describe_levels, summarize
 from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
@@ -56,9 +57,17 @@ def rollout(
     video_dir: Path | None,
     old: OldFlags,
     opponent: str | None = None,
+    level_ranges: str | None = None,
 ) -> None:
     with located("--config"):
         changes = as_mapping(parse_yaml(config), "the value")
+    chosen = None
+    if level_ranges is not None:
+        with located("--levels"):
+            if episodes is not None or old.steps:
+                raise InputError("each is played once, so leave out --episodes and --steps.")
+            env_config = as_mapping(changes.get("env_config"), "--config env_config")
+            chosen = checked_levels(parse_levels(level_ranges), env_config)
     if opponent is not None:
         if not find_algorithm(checkpoint.description.experiment["run"]).config_class.is_multi_agent:
             raise InputError("--opponent: needs a checkpoint that was trained in a two-player env.")
@@ -80,18 +89,30 @@ def rollout(
     cpu.configure(cpu.threads())
     with collecting_notices() as notices:
         count = episodes or old.steps or 5
-        game = Rollout.of(checkpoint, changes, count, seed, old.env, recorder, all_levels=True)
+        game = Rollout.of(
+            checkpoint,
+            changes,
+            count,
+            seed,
+            old.env,
+            recorder,
+            all_levels=True,
+            per_game=True,
+            levels=chosen,
+        )
     for text in notices:
         output.notice(text)
     trained = checkpoint.description.result.get("timesteps_total", 0)
     output.console.print(f"Checkpoint: {checkpoint.folder} ({trained:,} steps), seed {seed}")
-    if isinstance(game.policy, Policy) and (rows := game.policy.standings()):
-        output.table(list(rows[0]), [list(row.values()) for row in rows])
+    if isinstance(game.policy, Policy) and (standings := game.policy.standings()):
+        output.table(list(standings[0]), [list(row.values()) for row in standings])
     outcomes, steps = [], 0
     for number, outcome in enumerate(game.play(video_dir)):
         outcomes.append(outcome)
         reward, steps = round(outcome.total_reward, 4), steps + outcome.length
-        print(f"Episode #{number}: reward: {reward} steps: {outcome.length}", flush=True)
+        line = f"Episode #{number}: reward: {reward} steps: {outcome.length}"
+        line += f" game: {outcome.game}" if outcome.game else ""
+        print(line + (f" level: {outcome.level_seed}" if chosen else ""), flush=True)
         if recorder:
             recorder.keep_next()
         if steps >= step_limit:
@@ -100,12 +121,18 @@ def rollout(
         recorder.close()
 
     summary = summarize(outcomes, game.env.score_range) | {"seed": seed}
-    levels = describe_levels(game.trial)
+    levels = describe_levels(game.trial, level_ranges)
     summary |= {"checkpoint": str(checkpoint.folder), "game": game.trial.game, "levels": levels}
     run = f"{checkpoint.description.name}, {checkpoint.folder.absolute().parent}"
     output.console.print(f"Run: {run}\nGame: {', '.join(filter(None, [game.trial.game, levels]))}")
     played = f"{len(outcomes):,} episodes, ± one standard error" if outcomes[1:] else "1 episode"
     output.console.print(f"Mean return: {_with_error(summary, 'mean_return', 2)} ({played})")
+    if "games" in summary:
+        rows = [
+            [name, _with_error(own, "mean_return", 2), _with_error(own, "normalized_return", 3)]
+            for name, own in summary["games"].items()
+        ]
+        output.table(["Game", "Mean return", "Normalised return"], rows)
     if summary["normalized_return"] is not None:
         output.console.print(f"Normalised return: {_with_error(summary, 'normalized_return', 3)}")
     if getattr(game.trial.config, "opponent", None):
@@ -130,5 +157,7 @@ def _record(outcomes: list[Outcome]) -> str:
 
 
 def _with_error(summary: dict[str, Any], key: str, decimals: int) -> str:
+    if summary[key] is None:
+        return "-"
     error = summary[f"{key}_standard_error"]
     return f"{summary[key]:.{decimals}f}" + ("" if error is None else f" ± {error:.{decimals}f}")

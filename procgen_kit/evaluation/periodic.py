@@ -34,16 +34,22 @@ class Evaluator:
         playing, episodes = trial.for_rollout({"env_config": held_out}), config.evaluation_duration
         try:
             with preserving_random_state(), self._guard.armed():
-                rollout = Rollout(playing, weights, episodes, seed, device, guard=self._guard)
+                rollout = Rollout(
+                    playing, weights, episodes, seed, device, guard=self._guard, per_game=True
+                )
                 window.add(list(rollout.play()))
         except Interrupted:
             return None
 
         section = window.results() | {"num_env_faults": self._guard.faults - earlier_faults}
-        train, test = result["episode_reward_mean"], section["episode_reward_mean"]
-        if held_out and None not in (train, test):
-            section["train_test_gap"] = train - test
-        return section | normalized_score(trial, test)
+        if held_out:
+            # A return over several games depends on their mix of episodes, so gaps are per game.
+            trained = result.get("games", {trial.game: result})
+            for game, tested in section.get("games", {playing.game: section}).items():
+                train = trained.get(game, {}).get("episode_reward_mean")
+                if None not in (train, test := tested["episode_reward_mean"]):
+                    tested["train_test_gap"] = train - test
+        return section | normalized_score(trial, section["episode_reward_mean"])
 
     def _held_out_levels(self) -> dict[str, int]:
         config = self._trial.config

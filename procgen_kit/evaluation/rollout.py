@@ -1,5 +1,6 @@
 """Playing whole episodes with a saved policy."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, notify
+from procgen_kit.evaluation.levels import Assigner, assign_nothing, episode_assigner
 from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.stored import stored_trial
@@ -28,6 +30,7 @@ from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
+from procgen_kit.sampling.episode_window import normalized
 from procgen_kit.sampling.player import Outcome, Player, Table
 from procgen_kit.seeding import derive_seed, seed_process
 
@@ -36,7 +39,11 @@ _GAME_KEYS = ["env_name", "distribution_mode"]
 
 
 class Rollout:
-    """`trial`'s policy with these weights, in `trial`'s env."""
+    """`trial`'s policy with these weights, in `trial`'s env.
+
+    It plays `episodes` episodes, in each of the trial's games if `per_game` is set. With `levels`,
+    it instead plays each of those once in each game. Several games take turns.
+    """
 
     def __init__(
         self,
@@ -48,14 +55,20 @@ class Rollout:
         callbacks: Callbacks | None = None,
         guard: FaultGuard | None = None,
         wrap: Callable[[VectorEnv], VectorEnv] = lambda env: env,
+        *,
+        per_game: bool = False,
+        levels: Sequence[int] | None = None,
     ) -> None:
-        self._guard = guard
+        self._guard, games = guard, trial.games
+        if levels or per_game:
+            episodes = (len(levels) if levels else episodes) * len(games)
         self.trial, self._episodes, self._seed = trial, episodes, seed
         config, callbacks = trial.config, callbacks or Callbacks()
         # A stream of its own: rollout with the training seed must not replay the training levels.
         count = 1 if config.is_stock else min(episodes, _MOST_ENVS)
         seeds = [derive_seed(seed, "rollout env", row) for row in range(count)]
         self.env = wrap(trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds))
+        assign = episode_assigner(self.env, games, levels)
         self.policy: nn.Module
         self._play: Callable[[int, Filming], Iterator[Outcome]]
         if config.is_stock:
@@ -63,15 +76,15 @@ class Rollout:
 
             with _weights_must_fit():
                 stock = StockPlayer(trial, weights, Table(self.env, config, callbacks))
-            self.policy, self._play = stock.runner.module, stock.play
+            self.policy = stock.runner.module
+            self._play = partial(_play_in_one_env, stock.play, assign)
         else:
             self.policy = policy = load_policy(trial, weights, self.env)
             if opponent := getattr(config, "opponent", None):
                 with located("opponent"):
                     policy = Versus(policy, *load_opponent(opponent, trial, self.env))
-            self._play = partial(
-                play_episodes, Player(self.env, policy.to(device), config, device, callbacks)
-            )
+            player = Player(self.env, policy.to(device), config, device, callbacks)
+            self._play = partial(play_episodes, player, assign=assign)
 
     @classmethod
     def of(
@@ -83,12 +96,18 @@ class Rollout:
         env: str | None = None,
         callbacks: Callbacks | None = None,
         all_levels: bool = False,
+        *,
+        per_game: bool = False,
+        levels: Sequence[int] | None = None,
     ) -> "Rollout":
         """Play a checkpoint in its own env or in `env`, with `changes` to the config."""
         trial = rollout_trial(checkpoint, changes, env, all_levels)
         weights = checkpoint.weights()
         with located(checkpoint.folder):
-            return cls(trial, weights, episodes, seed, best_device(), callbacks)
+            device = best_device()
+            return cls(
+                trial, weights, episodes, seed, device, callbacks, per_game=per_game, levels=levels
+            )
 
     def play(self, video_dir: Path | None = None, endless: bool = False) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
@@ -171,7 +190,7 @@ def on_all_levels(trained: Trial, changes: Mapping[str, Any]) -> Mapping[str, An
     return changes
 
 
-def describe_levels(trial: Trial) -> str | None:
+def describe_levels(trial: Trial, chosen: str | None = None) -> str | None:
     """Return which Procgen levels a trial plays, in words, or None for any other env."""
     if not _has_levels(trial):
         return None
@@ -180,6 +199,7 @@ def describe_levels(trial: Trial) -> str | None:
     if (mode := options.get("distribution_mode")) == "exploration":
         return "the one level of exploration mode"
     levels = f"levels {first} to {first + count - 1}" if count else "all levels"
+    levels = f"levels {chosen}" if chosen else levels
     return f"{levels} in {mode} mode" if isinstance(mode, str) else levels
 
 
@@ -204,7 +224,9 @@ def _weights_must_fit() -> Iterator[None]:
         ) from None
 
 
-def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outcome]:
+def play_episodes(
+    player: Player, count: int, filming: Filming, assign: Assigner = assign_nothing
+) -> Iterator[Outcome]:
     """Begin exactly `count` episodes, finish every one, and yield them in the order they began.
 
     Stopping at the first `count` to finish would favour short episodes. An episode that a guarded
@@ -216,9 +238,10 @@ def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outc
     while reported < count:
         interruption.check()
         if len(free := free[: count - begun]):
-            player.begin(free)
             for row in free.tolist():
+                assign(row, begun)
                 playing[row], begun = begun, begun + 1
+            player.begin(free)
             filming.add_frames({row: playing[row] for row in free.tolist()})
         free = player.move(np.array(sorted(playing))).ended
         filming.add_frames(playing)
@@ -232,29 +255,63 @@ def play_episodes(player: Player, count: int, filming: Filming) -> Iterator[Outc
             reported += 1
 
 
+def _play_in_one_env(
+    play: Callable[[int, Filming], Iterator[Outcome]],
+    assign: Assigner,
+    count: int,
+    filming: Filming,
+) -> Iterator[Outcome]:
+    """Assign each episode to env 0 before `play`, which begins one only when asked for it."""
+    assign(0, 0)
+    for played, outcome in enumerate(play(count, filming), 1):
+        yield outcome
+        assign(0, played)
+
+
 def summarize(
     outcomes: Sequence[Outcome], score_range: tuple[float, float] | None
 ) -> dict[str, Any]:
+    """Return a row for each episode, and the mean returns with their standard errors.
+
+    For several games, `games` has each one's, and `normalized_return` is the mean over the games.
+    """
+    rows = [
+        {
+            "return": outcome.total_reward,
+            "length": outcome.length,
+            "level_seed": outcome.level_seed,
+            **({"game": outcome.game} if outcome.game else {}),
+            **({"agent_returns": outcome.agent_returns} if outcome.agent_returns else {}),
+        }
+        for outcome in outcomes
+    ]
+    summary = {"episodes": rows} | _means(outcomes, score_range)
+    if not (ranges := outcomes[0].score_ranges):
+        return summary
+    games = {
+        game: _means([outcome for outcome in outcomes if outcome.game == game], own_range)
+        for game, own_range in ranges.items()
+    }
+    scores = [game["normalized_return"] for game in games.values()]
+    errors = [game["normalized_return_standard_error"] for game in games.values()]
+    return summary | {
+        "games": games,
+        "normalized_return": None if None in scores else statistics.fmean(scores),
+        "normalized_return_standard_error": (
+            None if None in errors else math.hypot(*errors) / len(errors)
+        ),
+    }
+
+
+def _means(outcomes: Sequence[Outcome], score_range: tuple[float, float] | None) -> dict[str, Any]:
     returns = [outcome.total_reward for outcome in outcomes]
-    mean = statistics.fmean(returns)
+    mean = statistics.fmean(returns) if returns else None
     error = float(np.std(returns, ddof=1)) / len(returns) ** 0.5 if len(returns) > 1 else None
-    normalized = normalized_error = None
-    if score_range:
-        low, high = score_range
-        normalized = (mean - low) / (high - low)
-        normalized_error = None if error is None else error / (high - low)
     return {
-        "episodes": [
-            {
-                "return": outcome.total_reward,
-                "length": outcome.length,
-                "level_seed": outcome.level_seed,
-                **({"agent_returns": outcome.agent_returns} if outcome.agent_returns else {}),
-            }
-            for outcome in outcomes
-        ],
         "mean_return": mean,
         "mean_return_standard_error": error,
-        "normalized_return": normalized,
-        "normalized_return_standard_error": normalized_error,
+        "normalized_return": normalized(mean, score_range),
+        "normalized_return_standard_error": (
+            error / (score_range[1] - score_range[0]) if score_range and error is not None else None
+        ),
     }

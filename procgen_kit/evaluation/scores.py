@@ -1,10 +1,12 @@
 """Scoring an agent from Python."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from procgen_kit.errors import InputError
+from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.agent import Agent
+from procgen_kit.evaluation.levels import checked_levels
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.seeding import fresh_seed, preserving_random_state
 
@@ -14,13 +16,15 @@ class Evaluation:
     """The score of some whole episodes, with the keys of `rollout --json` as attributes."""
 
     episodes: list[dict[str, Any]]
-    """Each has its `return`, `length` and `level_seed`."""
+    """Each has its `return`, `length` and `level_seed`, and among several games its `game`."""
     mean_return: float
     mean_return_standard_error: float | None
     normalized_return: float | None
-    """None for an env with no agreed range of returns."""
+    """None for an env with no agreed range of returns. For several games, the mean of theirs."""
     normalized_return_standard_error: float | None
     seed: int
+    games: dict[str, dict[str, float | None]] | None = None
+    """For several games: each one's mean and normalised return, and their standard errors."""
 
     def __repr__(self) -> str:
         return (
@@ -31,9 +35,10 @@ class Evaluation:
 
 def evaluate(
     agent: Agent,
-    episodes: int = 100,
+    episodes: int | None = None,
     seed: int | None = None,
     *,
+    levels: Iterable[int] | None = None,
     deterministic: bool = False,
     env_config: dict[str, Any] | None = None,
 ) -> Evaluation:
@@ -41,16 +46,25 @@ def evaluate(
 
     Args:
         agent: From `load_agent` or `Trainer.agent`.
-        episodes: How many to play.
+        episodes: How many to play, in each game. The default is 100.
         seed: Decides the levels and the actions. By default it is drawn afresh.
+        levels: Instead of `episodes`: play each of these Procgen levels once, in this order.
         deterministic: Take the most likely actions.
         env_config: Changes to the env's options.
     """
+    if levels is not None:
+        with located("levels"):
+            if episodes is not None:
+                raise InputError("each is played once, so leave out `episodes`.")
+            levels = checked_levels(levels, env_config or {})
+    episodes = 100 if episodes is None else episodes
     if type(episodes) is not int or episodes < 1:
         raise InputError(f"episodes: should be a whole number above 0, but is {episodes!r}.")
     seed = fresh_seed() if seed is None else seed
     trial = agent.trial(env_config=env_config or {}, **{"explore": False} if deterministic else {})
     with preserving_random_state():
-        rollout = Rollout(trial, agent.weights(), episodes, seed, agent.device)
+        rollout = Rollout(
+            trial, agent.weights(), episodes, seed, agent.device, per_game=True, levels=levels
+        )
         outcomes = list(rollout.play())
     return Evaluation(**summarize(outcomes, rollout.env.score_range), seed=seed)

@@ -20,6 +20,7 @@ from procgen_kit.experiment.model_section import make_model, resolve_model
 from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
 from procgen_kit.experiment.stop import BUDGETS, parse_stop
 from procgen_kit.experiment.variants import merged
+from procgen_kit.games.options import GameOptions
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
@@ -92,8 +93,16 @@ class Trial:
 
     @property
     def game(self) -> str:
-        """Returns can be compared only within one."""
-        return str(self.config.env_config.get("env_name", self.experiment.env))
+        """The game, or the games joined by `+`. Returns compare only where this is the same."""
+        return "+".join(self.games)
+
+    @property
+    def games(self) -> list[str]:
+        """The games that share the envs. For any env but Procgen's, its one name."""
+        names = self.config.env_config.get("env_name", self.experiment.env)
+        if type(names) is list and issubclass(find_env(self.experiment.env).options, GameOptions):
+            return names
+        return [str(names)]
 
     @property
     def scheduler(self) -> Scheduler | None:

@@ -198,5 +198,5 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
     def _shape_rewards(self, batch: Batch) -> torch.Tensor:
         rewards = clipped(self.rewards_for(batch), self.config.clip_rewards)
         if self.config.normalize_rewards:
-            rewards = self._reward_scaler(rewards, batch.ended, batch.source)
+            rewards = self._reward_scaler(rewards, batch.ended, batch.source, batch.game_ids)
         return rewards

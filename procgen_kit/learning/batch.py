@@ -30,6 +30,8 @@ class Batch:
     """`[time-outs, ...]`: the last observation of each, in the order of `truncated.nonzero()`."""
     source: int = 0
     """Where runners deliver one by one: which it is, and so which batch it continues."""
+    game_ids: Tensor | None = None
+    """Where the envs share several Procgen games: each step's, as its index among the 16."""
 
     @property
     def size(self) -> int:
@@ -45,7 +47,7 @@ class Batch:
         return replace(self, **tree_map(lambda tensor: tensor.to(device), self._tensors()))
 
     def _tensors(self) -> dict[str, Tree]:
-        return {name: value for name, value in vars(self).items() if name != "source"}
+        return {k: value for k, value in vars(self).items() if k != "source" and value is not None}
 
     def next_observations(self) -> Tree:
         """Return the observation that each transition led to, `[time, env, ...]`.
@@ -91,7 +93,7 @@ def _from_arrays(arrays: Tree, source: int) -> Batch:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """Several runners' batches side by side, cut to the length of the shortest."""
+    """Put several runners' batches side by side, cut to the length of the shortest."""
     if len(batches) == 1:
         return batches[0]
     steps = min(len(batch.rewards) for batch in batches)
@@ -105,7 +107,7 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 
 def chain(batches: Sequence[Batch]) -> Batch:
-    """Several runners' columns of whole episodes, end to end."""
+    """Put several runners' columns of whole episodes end to end."""
     parts = [batch._tensors() for batch in batches]
     for part in parts[:-1]:
         part["observations"] = take(part["observations"], slice(-1))

@@ -1,7 +1,7 @@
 """Running statistics for observations, rewards and values."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from gymnasium import Space, spaces
@@ -86,16 +86,23 @@ class ObservationNormalizer(nn.Module):
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the deviation of each env's running discounted return."""
+    """Divides rewards by the deviation of each env's running discounted return.
+
+    Where the envs share several games, each game has a deviation of its own.
+    """
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.gamma = gamma
         self.moments = RunningMoments()
+        self.game_moments = nn.ModuleDict()
+        """By game id. A game is added when it is first seen."""
         self._returns: dict[int, Tensor] = {}  # Belongs to episodes in flight, so it is not saved.
 
-    def forward(self, rewards: Tensor, ended: Tensor, source: int = 0) -> Tensor:
-        """Both begin `[time, env]`, and continue the previous call's with this `source`."""
+    def forward(
+        self, rewards: Tensor, ended: Tensor, source: int = 0, game_ids: Tensor | None = None
+    ) -> Tensor:
+        """The tensors begin `[time, env]`, and continue the previous call's with this `source`."""
         ended = ended.view(*ended.shape, *[1] * (rewards.ndim - 2))
         running = self._returns.get(source)
         if running is None or running.shape != rewards.shape[1:]:
@@ -105,8 +112,27 @@ class RewardScaler(nn.Module):
             returns[time] = self.gamma * running + rewards[time]
             running = returns[time] * goes_on
         self._returns[source] = running
-        self.moments.update(returns.flatten())
-        return (rewards / self.moments.deviation).clamp(-_LIMIT, _LIMIT)
+        if game_ids is None:
+            self.moments.update(returns.flatten())
+            return (rewards / self.moments.deviation).clamp(-_LIMIT, _LIMIT)
+        deviations = torch.empty_like(rewards)
+        for game in game_ids.unique():
+            moments, is_its = self._moments_of(str(int(game))), game_ids == game
+            moments.update(returns[is_its].flatten())
+            deviations[is_its] = moments.deviation
+        return (rewards / deviations).clamp(-_LIMIT, _LIMIT)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self.game_moments.clear()
+        for key in state_dict:
+            if key.startswith("game_moments."):
+                self._moments_of(key.split(".")[1])
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def _moments_of(self, game: str) -> RunningMoments:
+        if game not in self.game_moments:
+            self.game_moments[game] = RunningMoments().to(self.moments.mean.device)
+        return cast(RunningMoments, self.game_moments[game])
 
 
 class ValueHead(nn.Module):

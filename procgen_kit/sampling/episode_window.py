@@ -9,19 +9,54 @@ from procgen_kit.sampling.player import Outcome
 
 
 class EpisodeWindow:
-    """All episodes of the last iteration, topped up with earlier ones to `size`."""
+    """All episodes of the last iteration, topped up with earlier ones to `size`.
+
+    Where the envs share several games, each game also has such a window of its own.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._outcomes: list[Outcome] = []
         self._new = self._total = 0
+        self._games: dict[str, EpisodeWindow] = {}
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
+        self._extend(outcomes)
+        self._games = {
+            game: self._games.get(game) or EpisodeWindow(self._size) for game in self._score_ranges
+        }
+        for game, window in self._games.items():
+            window._extend([outcome for outcome in outcomes if outcome.game == game])
+
+    def results(self) -> dict[str, Any]:
+        if not self._games:
+            return self._pooled_results()
+        games = {game: self._game_results(game) for game in self._games}
+        scores = [each["normalized_return"] for each in games.values()]
+        mean = None if None in scores else statistics.fmean(scores)
+        return self._pooled_results() | {"games": games, "mean_normalized_return": mean}
+
+    @property
+    def _score_ranges(self) -> dict[str, tuple[float, float] | None]:
+        """The games now being played. A restored run may have begun with others."""
+        return (self._outcomes[-1].score_ranges if self._outcomes else None) or {}
+
+    def _game_results(self, game: str) -> dict[str, Any]:
+        results = self._games[game]._pooled_results()
+        del results["env_runners"]
+        for key, mean in (
+            ("normalized_return", "episode_reward_mean"),
+            ("normalized_return_this_iter", "episode_reward_mean_this_iter"),
+        ):
+            results[key] = normalized(results[mean], self._score_ranges[game])
+        return results
+
+    def _extend(self, outcomes: Sequence[Outcome]) -> None:
         self._new = len(outcomes)
         self._total += self._new
         self._outcomes = [*self._outcomes, *outcomes][-max(self._size, self._new) :]
 
-    def results(self) -> dict[str, Any]:
+    def _pooled_results(self) -> dict[str, Any]:
         returns = _summary([outcome.total_reward for outcome in self._outcomes])
         length = _summary([outcome.length for outcome in self._outcomes])["mean"]
         custom, agents = defaultdict(list), defaultdict(list)
@@ -53,11 +88,26 @@ class EpisodeWindow:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": self._total, "outcomes": [tuple(outcome) for outcome in self._outcomes]}
+        return {
+            "total": self._total,
+            "outcomes": [tuple(outcome) for outcome in self._outcomes],
+            "games": {game: window.state_dict() for game, window in self._games.items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._total = state["total"]
         self._outcomes = [Outcome(*outcome) for outcome in state["outcomes"]]
+        self._games = {game: EpisodeWindow(self._size) for game in state.get("games", {})}
+        for game, window in self._games.items():
+            window.load_state_dict(state["games"][game])
+
+
+def normalized(value: float | None, score_range: tuple[float, float] | None) -> float | None:
+    """Return `value` on the scale where the range's ends are 0 and 1, if there are both."""
+    if value is None or score_range is None:
+        return None
+    low, high = score_range
+    return (value - low) / (high - low)
 
 
 def _summary(values: Sequence[float]) -> dict[str, float | None]:

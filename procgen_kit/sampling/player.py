@@ -9,6 +9,7 @@ import torch
 
 from procgen_kit.environments.spaces import AgentSpace, zeros
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
+from procgen_kit.games.facts import GAME_NAMES
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.devices import Inference
 from procgen_kit.learning.policy import Policy
@@ -25,6 +26,8 @@ class Move(NamedTuple):
     step: Step
     ended: Rows
     """These envs need `begin` before they move again."""
+    game_ids: Tree = None
+    """Where the envs share several games, the one that each played."""
 
 
 class Outcome(NamedTuple):
@@ -35,6 +38,10 @@ class Outcome(NamedTuple):
     level_seed: int | None
     custom_metrics: dict[str, float]
     agent_returns: dict[str, float] | None = None
+    game: str | None = None
+    """Where the envs share several games, this episode's."""
+    score_ranges: dict[str, tuple[float, float] | None] | None = None
+    """Where they do, all of those games, each with the returns that normalise to 0 and to 1."""
 
 
 class Table:
@@ -65,7 +72,7 @@ class Table:
                 self._callbacks.on_episode_start(episode=self._episodes[row])
 
     def apply(self, actions: Tree, rows: Rows) -> tuple[Step, Rows]:
-        """Also returns the envs whose episode has ended."""
+        """Step these envs, and return the step and the envs whose episode has ended."""
         index = self._index(rows)
         step = self.env.step(actions, rows)
         if self.env._meter.lost:
@@ -88,7 +95,7 @@ class Table:
         return [self.outcome(row) for row in ended.tolist() if row not in self.env._meter.lost]
 
     def outcome(self, row: int) -> Outcome:
-        """Of the episode that has just ended in this env."""
+        """Return the outcome of the episode that has just ended in this env."""
         meter = self.env._meter
         metrics = self._episodes[row].custom_metrics if self._hooks else {}
         return Outcome(
@@ -97,6 +104,8 @@ class Table:
             self._level_seed(row),
             {name: float(value) for name, value in metrics.items()},
             self._agent_returns(row) or None,
+            None if meter.game_ids is None else GAME_NAMES[meter.game_ids[row]],
+            meter.score_ranges,
         )
 
     def _score(self, row: int) -> float:
@@ -163,7 +172,7 @@ class Player(Table):
         self._records_levels = False
 
     def tell(self, message: Mapping[str, Any]) -> None:
-        """An algorithm that steers the env is also told which level each step was in."""
+        """Send an algorithm's message to the env, and from now on record each step's level."""
         self.env.receive(message)
         self._records_levels = True
 
@@ -174,7 +183,7 @@ class Player(Table):
                 put(self._state, rows, self._policy.initial_state(self._seats[rows]))
 
     def split(self, rows: Rows) -> list[Rows]:
-        """The parts in which a sampler is to move the whole vector."""
+        """Return the groups of envs that a sampler steps in turn, to overlap inference."""
         overlaps, graphed = (
             getattr(self._config, key, False) for key in ("overlap_inference", "cuda_graphs")
         )
@@ -186,7 +195,7 @@ class Player(Table):
         return parts
 
     def think(self, part: Rows) -> None:
-        """Begin to choose the next move of one of those parts."""
+        """Start inference for one group of `split`, without waiting for it."""
         self._inferences[part.tobytes()].start(take(self.observations, self._index(part)))
 
     def forget_thoughts(self) -> None:
@@ -216,12 +225,13 @@ class Player(Table):
         if takes_sides := self._agents and "scored" in extras:
             self._scored[rows] = extras["scored"]
         step, ended = self.apply(self._convert(actions), rows)
-        if takes_sides:  # It is told how they stand.
+        if takes_sides:  # A league needs each agent's return so far.
             meter = self.env._meter
             returns = meter.agent_returns[rows]
             extras["agent_returns"] = returns if returns.size else np.zeros(step.rewards.shape)
             extras["finished"] = (step.terminated | step.truncated) & ~np.isin(rows, [*meter.lost])
-        return Move(actions, extras, step, ended)
+        ids = self.env._meter.game_ids
+        return Move(actions, extras, step, ended, None if ids is None else ids[rows])
 
 
 def _copy(state: torch.Tensor | None) -> torch.Tensor | None:

@@ -34,6 +34,7 @@ def transitions_of(move: Move) -> dict[str, Tree]:
         "terminated": move.step.terminated,
         "truncated": move.step.truncated,
         "extras": move.extras,
+        **({} if move.game_ids is None else {"game_ids": move.game_ids}),
     }
 
 
@@ -139,7 +140,7 @@ class Sampler:
                     player.begin(move.ended)
                     if is_whole:
                         recorder.observe(time, move.ended)
-                # Only if the next row will be whole, since a thought also moves the memory on.
+                # Only if the next row will be whole, since inference advances the memory.
                 left = meter.limit - meter.total - (len(self._rows) - 1 - part[-1])
                 if len(self._parts) > 1 and time < steps and left >= len(self._rows):
                     player.think(part)
