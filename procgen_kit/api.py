@@ -9,6 +9,9 @@ from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import AgentSpace, FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, notify
+from procgen_kit.games.facts import GAMES
+from procgen_kit.games.options import GameOptions
+from procgen_kit.games.vector import ProcgenEnvs
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.algorithm import Algorithm, LearningAlgorithm
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
@@ -56,6 +59,7 @@ register_saved_types(ResidualBlock)  # As the shipped models that hold it are.
 
 __all__ = [
     "ACTIVATIONS",
+    "GAMES",
     "ActionDistribution",
     "Activation",
     "ActorCritic",
@@ -74,6 +78,7 @@ __all__ = [
     "FilePath",
     "Fraction",
     "FrameStackSpace",
+    "GameOptions",
     "Gaussian",
     "ImpalaWidths",
     "InputError",
@@ -90,6 +95,7 @@ __all__ = [
     "Policy",
     "Preprocessor",
     "PrioritizedOptions",
+    "ProcgenEnvs",
     "Replay",
     "ReplayOptions",
     "ResidualBlock",

@@ -1,15 +1,12 @@
 """The games and their score ranges as this kit ships them, whatever a workspace lays over them."""
 
-import functools
-import runpy
 from typing import Any
 
-from procgen_kit.plugins import workspace
+from procgen_kit.games.facts import GAMES
 
 
-@functools.cache
 def games() -> dict[str, Any]:
-    return dict(runpy.run_path(str(workspace.DEFAULT / "envs/procgen_games.py"))["GAMES"])
+    return GAMES
 
 
 def normalized(value: float, game: str, mode: str = "easy") -> float | None:

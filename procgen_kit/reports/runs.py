@@ -121,7 +121,6 @@ class ReportedRun:
 def find_runs(locations: Sequence[Location]) -> list[ReportedRun]:
     """Read every run in or below these folders or URIs. A damaged one has only a `remark`."""
     found = find_sources(locations)
-    games()  # Loaded before the threads start, since runpy is not thread-safe.
     with ThreadPoolExecutor(_READING_THREADS) as threads:
         return [run for runs in threads.map(_read_or_explain, found) for run in runs]
 
