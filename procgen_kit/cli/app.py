@@ -13,6 +13,7 @@ import typer
 from procgen_kit.cli import competition_commands, flags
 from procgen_kit.cli.eject import eject
 from procgen_kit.cli.report import report
+from procgen_kit.cli.viewer import play, watch
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
 
@@ -150,6 +151,10 @@ def rollout(
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
     rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent, levels)
+
+
+app.command()(watch)
+app.command()(play)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """A trained policy that acts on observations, outside any training loop."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Agent:
         device: str | torch.device = "cpu",
         objects: Objects | None = None,
     ) -> None:
-        self.trained_as, self.device, self._objects = trial, torch.device(device), objects or {}
+        self.trained_as, self.device, self._objects = trial, usable_device(device), objects or {}
         self._weights, self._policy = dict(weights), None
         self._config = trial.for_rollout({}).config
         with preserving_random_state():
@@ -138,6 +139,17 @@ class Agent:
                 hook.remove()
         return Inspection(**to_arrays(found | ({"features": features[0]} if features else {})))
 
+    def fork(self, repeats: int = 1) -> "Agent":
+        """Return an agent that shares this policy and has its own copy of the memory.
+
+        Args:
+            repeats: How many consecutive rows of its batches continue each of this agent's rows.
+        """
+        other = copy.copy(self)  # A memory is replaced and never changed in place, so is shared.
+        if self._state is not None and repeats > 1:
+            other._state = tree_map(lambda part: part.repeat_interleave(repeats, 0), self._state)
+        return other
+
     def _as_tensors(self, observations: Tree) -> Tree:
         def convert(example: NDArray[Any], given: Any) -> torch.Tensor:
             array = given.cpu().numpy() if torch.is_tensor(given) else np.asarray(given)
@@ -171,6 +183,15 @@ class Agent:
         return fresh
 
 
+def usable_device(name: str | torch.device) -> torch.device:
+    """Return this torch device, or raise InputError if the machine has no such device."""
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"cannot use the device '{name}': {cause}") from None
+
+
 def load_agent(
     path: str | os.PathLike[str],
     device: str | torch.device = "cpu",
@@ -188,6 +209,7 @@ def load_agent(
             `{"env": make_my_env, "config.model.custom_model": MyNet}`.
     """
     registry.ensure_workspace()
+    device = usable_device(device)
     checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
     checkpoint = best_of_run(checkpoint) if best else checkpoint
     experiment = checkpoint.description.experiment

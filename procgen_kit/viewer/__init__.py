@@ -1,0 +1,1 @@
+"""The local page of `procgen-kit watch` and `procgen-kit play`."""
