@@ -243,6 +243,7 @@ def test_what_does_not_apply_is_left_out(tmp_path):
     assert shown(PROCGEN, "DQN", hiddens=[4]) == {"actionValues", "value", "heat", "takesKeys"}
     assert shown("CartPole-v1", "PPO") == {"probabilities", "value"}
     assert shown("Pendulum-v1", "TD3") == set()
+    assert shown("errands", "MAPPO") == set()
 
 
 def test_another_game_keeps_the_agents_reduced_actions(tmp_path):
@@ -256,6 +257,44 @@ def test_another_game_keeps_the_agents_reduced_actions(tmp_path):
         own.step(player.action_names.index("RIGHT"))
         plain.step(ACTIONS.index("RIGHT"))
     assert frames(own) == frames(plain)
+
+
+def test_an_agent_of_several_games_plays_the_chosen_one(tmp_path):
+    player = agent(tmp_path, env_config={"env_name": ["maze", "plunder"], "reduced_actions": True})
+    assert player.action_names == ["LEFT", "DOWN", "NOOP", "UP", "RIGHT", "D"]
+    session = session_of(player)
+    for game in ("plunder", "maze"):
+        session.open(3, game)
+        plain = Episode(Player.of_game(game, {}), game, 3, 0)
+        for action in actions(finish(session).episodes[0]):
+            plain.step(ACTIONS.index(player.action_names[action]))
+        assert frames(session.episodes[0]) == frames(plain)
+
+
+def test_rllibs_own_agent_is_watched_with_the_actions_that_it_chooses(tmp_path):
+    from procgen_kit.rllib.stock_algorithm import STEPS
+    from procgen_kit.rllib.stock_rollout import local_runner
+
+    trial = make_trial("CartPole-v1", "rllib/PPO", horizon=5, model={"fcnet_hiddens": [4]})
+    weights = local_runner(trial).module.state_dict() | {STEPS: torch.tensor(0)}
+    weights = {name: each.clone() for name, each in weights.items()}
+    (bias,) = [each for name, each in weights.items() if name[:3] == "pi." and "bias" in name]
+    bias.copy_(torch.tensor([-50, 50]))
+    write_checkpoint(
+        tmp_path / "checkpoint_000001", "a", trial.to_dict(), {}, Snapshot(weights, {})
+    )
+    session = session_of(AgentPlayer(find_checkpoint(tmp_path, print), {}, "cpu"))
+    (episode,) = finish(session).episodes
+    assert (actions(episode), episode.ending) == ([1] * 5, "truncated")
+    assert View(session).changes()["panels"][0]["probabilities"] is None
+
+
+def test_the_saliency_of_an_agent_with_memory_uses_the_memory_of_that_step(pair):
+    moment = finish(session_of(pair[1])).episodes[0].moments[10]
+    image, blank = moment.observation[0], pair[1].agent
+    remembering = saliency(moment.agent, image, "value", 2)
+    assert not np.allclose(remembering, saliency(blank, image, "value", 2), atol=0)
+    assert np.array_equal(remembering, saliency(moment.agent, image, "value", 2))
 
 
 def test_bad_commands_and_a_failing_env_are_reported_and_lose_nothing(pair, monkeypatch):
@@ -452,6 +491,8 @@ def test_in_a_browser(pair, tmp_path):
             await page.until("q('#position').value == '30 / 30'")
             await page.key("ArrowRight", ["keyUp"])
             assert actions(session.episodes[0])[14:] == [ACTIONS.index("RIGHT")] * 16
+            places = "[...q('#pad').children].map((it) => `${it.offsetLeft},${it.offsetTop}`)"
+            assert len(set(await page.get(places))) == 10
             await page.click(".save")
             await page.until("q('.save').textContent == 'Saved'")
             await page.open(client.make_url(root))

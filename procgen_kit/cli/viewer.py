@@ -85,9 +85,9 @@ def play(
         from procgen_kit.viewer.session import Setup
 
         changes = _parse(config)
-        if others := changes.keys() - {"env_config"}:
+        if changes.keys() - {"env_config"}:
             example = "{env_config: {distribution_mode: hard}}"
-            raise InputError(f"--config: takes only env_config, as in '{example}', not {others}.")
+            raise InputError(f"--config: takes only env_config, as in '{example}'.")
         player = Player.of_game(game, as_mapping(changes.get("env_config"), "--config: env_config"))
         _serve(Setup([player], [game], level, out=_folder(out)), listener, no_browser)
 

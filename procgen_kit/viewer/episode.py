@@ -57,7 +57,7 @@ class Episode:
         self.moments: list[Moment] = []
         agent, self._script = None, None
         if isinstance(player, AgentPlayer) and player.is_stock:
-            self._script = player.whole_episode(game, level, seed)
+            self._script = player.whole_episode(game, level, derive_seed(seed, "agent", level))
         elif player.agent:
             agent = player.agent.fork()
         self._add(Moment(self._start(), agent))

@@ -11,20 +11,19 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.datasets.recording import Recording
 from procgen_kit.datasets.trajectory import Trajectory
 from procgen_kit.environments.faults import layers
-from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
+from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.evaluation.agent import Agent, load_agent
 from procgen_kit.evaluation.rollout import Rollout, describe_levels
 from procgen_kit.experiment.trial import check_rollout_keys
 from procgen_kit.experiment.variants import merged
-from procgen_kit.grading.games import games
+from procgen_kit.games.facts import GAMES, LEVELS
 from procgen_kit.options import parse_options
 from procgen_kit.plugins.env_lookup import find_env
-from procgen_kit.seeding import derive_seed
 from procgen_kit.trees import Tree, take
 from procgen_kit.viewer.keyboard import ACTIONS
 
-LAST_LEVEL = 2**31 - 2
+LAST_LEVEL = LEVELS - 1
 LONGEST_EPISODE = 10_000
 """An episode is truncated here, since all of its frames stay in memory."""
 _PROCGEN = "procgen_env_wrapper"
@@ -45,16 +44,14 @@ class Player:
         self.has_levels = is_procgen and env_config.get("distribution_mode") != "exploration"
         chosen = env_config.get("env_name", env)
         self.games: list[str] = [str(each) for each in np.atleast_1d(chosen)]
-        if is_procgen and chosen == "all":
-            self.games = list(games())
         with closing(self._make({}, 0)) as probe:
             self.observation_space, self.action_space = probe.observation_space, probe.action_space
             self.frames_per_second = probe.frames_per_second
-            self._kept = next((vars(e)["kept"] for e in layers(probe) if "kept" in vars(e)), None)
+            kept = next((vars(e)["kept"] for e in layers(probe) if "kept" in vars(e)), None)
         self.action_names: list[str] = []
         """Of a discrete action space. Procgen's are the names of keys."""
-        if is_procgen and self._kept is not None:
-            self.action_names = [ACTIONS[action] for action in self._kept]
+        if is_procgen and kept is not None:
+            self.action_names = [ACTIONS[action] for action in kept]
         elif is_procgen and self.action_space == spaces.Discrete(len(ACTIONS)):
             self.action_names = list(ACTIONS)
         elif isinstance(space := self.action_space, spaces.Discrete):
@@ -62,8 +59,8 @@ class Player:
 
     @classmethod
     def of_game(cls, game: str, env_config: Mapping[str, Any]) -> "Player":
-        if game not in games():
-            raise InputError(f"there is no game '{game}'.{suggest(game, games())}")
+        if game not in GAMES:
+            raise InputError(f"there is no game '{game}'.{suggest(game, GAMES)}")
         if env_config.get("env_name", game) != game:
             raise InputError("--config: env_name differs from GAME. Remove it.")
         values = {**env_config, "env_name": game}
@@ -83,23 +80,15 @@ class Player:
 
     def make_env(self, game: str, level: int) -> VectorEnv:
         """Return a fresh env of one row, in which the same actions always give the same episode."""
-        return self._with_own_actions(game, self._make(self._changes(game, level), level))
+        return self._make(self._changes(game, level), level)
 
     def _changes(self, game: str, level: int) -> dict[str, Any]:
         changes: dict[str, Any] = {"num_levels": 1, "start_level": level} if self.has_levels else {}
-        if self._is_other(game):
+        if self.is_procgen and self.env_config.get("env_name", game) != game:
             changes["env_name"] = game
-            if self._kept is not None:
-                changes["reduced_actions"] = False
+            if self.env_config.get("reduced_actions") is True:  # Keep the actions that it knows.
+                changes["reduced_actions"] = self.games
         return changes
-
-    def _is_other(self, game: str) -> bool:
-        return self.is_procgen and self.env_config.get("env_name", game) != game
-
-    def _with_own_actions(self, game: str, env: VectorEnv) -> VectorEnv:
-        """Keep the agent's reduced actions, since those of `game` alone may be others."""
-        is_mapped = self._is_other(game) and self._kept is not None
-        return _MappedActions(env, self._kept) if is_mapped else env
 
     def _make(self, changes: dict[str, Any], seed: int) -> VectorEnv:
         plugin = find_env(self.env)
@@ -139,26 +128,16 @@ class AgentPlayer(Player):
         """Return the actions of one episode. RLlib's own agents cannot play step by step."""
         episodes: list[Trajectory] = []
 
-        def wrap(env: VectorEnv) -> VectorEnv:
-            own = self._with_own_actions(game, env)
-            return Recording(own, episodes.append, [0], self.horizon, seed)
+        def on_level(env: VectorEnv) -> VectorEnv:
+            env.close()
+            return Recording(self.make_env(game, level), episodes.append, [0], self.horizon, seed)
 
         trial = self.agent.trial(env_config=self._changes(game, level))
-        list(Rollout(trial, self.agent.weights(), 1, level, self.agent.device, wrap=wrap).play())
+        list(Rollout(trial, self.agent.weights(), 1, seed, self.agent.device, wrap=on_level).play())
         return [take(episodes[0].actions, [at]) for at in range(len(episodes[0].rewards))]
 
     def _make(self, changes: dict[str, Any], seed: int) -> VectorEnv:
-        # The seed is derived as in `Rollout`, whose actions `whole_episode` returns.
-        return self.agent.trial(env_config=changes).make_env([derive_seed(seed, "rollout env", 0)])
-
-
-class _MappedActions(VectorWrapper):
-    def __init__(self, env: VectorEnv, actions: Any) -> None:
-        super().__init__(env)
-        self._actions, self.action_space = actions, spaces.Discrete(len(actions))
-
-    def step(self, actions: Tree, rows: Rows) -> Step:
-        return self.env.step(self._actions[actions], rows)
+        return self.agent.trial(env_config=changes).make_env([seed])
 
 
 def common_games(players: list[Player], game: str | None) -> list[str]:
@@ -167,8 +146,8 @@ def common_games(players: list[Player], game: str | None) -> list[str]:
     shared = [each for each in first.games if each in last.games]
     if game and not all(each.is_procgen and "env_name" in each.env_config for each in players):
         raise InputError("--game: needs agents whose env has Procgen's env_name.")
-    if game and game not in games():
-        raise InputError(f"--game: there is no game '{game}'.{suggest(game, games())}")
+    if game and game not in GAMES:
+        raise InputError(f"--game: there is no game '{game}'.{suggest(game, GAMES)}")
     if not (game or shared):
         advice = " Choose one with --game." * (first.is_procgen and last.is_procgen)
         played = " and ".join(", ".join(each.games) for each in players)

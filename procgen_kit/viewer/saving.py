@@ -64,6 +64,6 @@ def has_dataset(folder: Path, player: Player, game: str) -> bool:
 
 def _env(player: Player, game: str) -> dict[str, Any]:
     options = {key: value for key, value in player.env_config.items() if key not in _LEVEL_KEYS}
-    if isinstance(options.get("env_name"), str) and options["env_name"] != "all":
-        options["env_name"] = game
+    if isinstance(options.get("env_name"), str):
+        options["env_name"] = game  # An agent of several games keeps their list.
     return {"env": player.env, "env_config": options}

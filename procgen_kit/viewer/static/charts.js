@@ -24,11 +24,13 @@ export function buildCharts(state) {
   }
   for (const name in CHARTS) {
     const canvas = $(`${name}-chart`);
-    canvas.onpointerdown = canvas.onpointermove = (event) => {
-      if (!event.buttons) return;
-      if (event.type === "pointerdown") canvas.setPointerCapture(event.pointerId);
-      const share = (event.offsetX - AXIS) / (canvas.clientWidth - AXIS - MARGIN);
-      seek(Math.round(share * lastStep(state)));
+    const seekTo = ({ offsetX }) => {
+      seek(Math.round(lastStep(state) * (offsetX - AXIS) / (canvas.clientWidth - AXIS - MARGIN)));
+    };
+    canvas.onclick = seekTo;
+    canvas.onpointerdown = ({ pointerId }) => canvas.setPointerCapture(pointerId);
+    canvas.onpointermove = (event) => { // A finger that moves up or down is scrolling.
+      if (event.buttons && Math.abs(event.movementX) > Math.abs(event.movementY)) seekTo(event);
     };
     new ResizeObserver(() => drawChart(state, name)).observe(canvas);
   }
@@ -43,7 +45,7 @@ export function drawCharts(state) {
 function drawActions({ panels }) {
   const titles = panels.map((each) => each.probabilities ? "Action probabilities" : each.actionValues && "Q-values");
   $("actions-card").hidden = !titles.some(Boolean);
-  $("actions-title").textContent = [...new Set(titles.filter(Boolean))].join(" · ");
+  $("actions-title").textContent = new Set(titles.filter(Boolean)).size > 1 ? "Probabilities, Q-values" : titles.find(Boolean);
   for (const { at, action, bar, fill, text } of bars) {
     const { probabilities, actionValues, action: taken } = panels[at];
     const value = (probabilities ?? actionValues)?.[action];

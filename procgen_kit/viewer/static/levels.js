@@ -22,7 +22,7 @@ export function drawLevels({ evaluation: { count, left, means, worst }, setup, l
   const before = new Map([...$("worst").children].map((row) => [row.dataset.key, row]));
   const rows = worst.map((score) => {
     const key = JSON.stringify([score.game, score.level, score.returns, score.length]);
-    const row = before.get(key) ?? makeRow(score);
+    const row = before.get(key) ?? makeRow(score, setup.levelWord);
     before.delete(key);
     row.dataset.key = key;
     row.firstChild.ariaCurrent = score.level === level;
@@ -34,8 +34,8 @@ export function drawLevels({ evaluation: { count, left, means, worst }, setup, l
   });
 }
 
-function makeRow({ game, level, returns, length, picture }) {
-  const name = element("span", "", String(level), element("small", "", steps(length)));
+function makeRow({ game, level, returns, length, picture }, word) {
+  const name = element("span", "title", `${word} ${level}`, element("small", "", steps(length)));
   const button = element("button", "", name, element("span", "readings", ...readings(returns)));
   if (picture) button.prepend(Object.assign(new Image(), { src: picture, alt: "The last frame" }));
   button.onclick = () => {

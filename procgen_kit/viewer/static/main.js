@@ -76,7 +76,7 @@ function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("#level, select")) return;
   if (event.key === " " && event.target.matches("button")) return;
   if (state.human !== null && pressGameKey(event)) return event.preventDefault();
-  const { players } = state.setup, stride = event.shiftKey ? 10 : 1;
+  const { players } = state.setup, player = players[state.human ?? 0], stride = event.shiftKey ? 10 : 1;
   const repeating = {
     ",": () => step(-1),
     ".": () => step(1),
@@ -87,7 +87,7 @@ function onKey(event) {
     " ": togglePlay,
     n: () => send("open"),
     r: restart,
-    t: () => players[state.human ?? 0].takesKeys && toggleControl(state, state.human ?? 0),
+    t: () => player.isAgent && player.takesKeys && toggleControl(state, state.human ?? 0),
     m: () => send("set_saliency", { kind: state.saliency ? null : players.flatMap((each) => each.saliency)[0] ?? null }),
   };
   const key = event.key.toLowerCase(), action = repeating[key] ?? once[key];
@@ -111,7 +111,7 @@ $("level-form").onsubmit = (event) => {
   document.activeElement.blur();
 };
 // A control that was clicked gives up the focus, so that Space and the arrows stay shortcuts.
-addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
+addEventListener("click", (event) => event.detail && event.target.closest("button, #timeline")?.blur());
 addEventListener("change", ({ target }) => target.matches("select") && target.blur());
 addEventListener("blur", () => state.live && send("pause"));
 document.addEventListener("visibilitychange", () => document.hidden && send("pause"));

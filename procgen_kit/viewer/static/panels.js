@@ -31,6 +31,7 @@ export function buildPanels(state) {
 export function toggleControl(state, at) {
   if (state.human === at) send("hand_back");
   else send("take_over", { panel: at });
+  state.human = state.human === at ? null : at; // The next key may come before the answer.
 }
 
 /** Enlarge the frame by a whole number of device pixels, so that all its pixels are equal. */
