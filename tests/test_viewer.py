@@ -372,6 +372,10 @@ def test_tabs_are_independent_and_a_reload_returns_to_its_place(pair):
         again = await Tab().open(client, root, one.state["tab"])
         assert [again.state[key] for key in ("level", "cursor", "playing")] == [9, 1, False]
         assert again.state["series"][0]["start"] == 0
+        stale, again = again, await Tab().open(client, root, f"{one.state['tab']}&again")
+        assert again.state["level"] == 9
+        async for _ in stale.channel:
+            pass
         for _ in range(6):
             await (await Tab().open(client, root)).channel.close()
         await again.do("pause")
@@ -507,6 +511,13 @@ def test_in_a_browser(pair, tmp_path):
             await page.until("q('#worst').children.length == 2")
             await page.click("#worst button")
             await page.until("q('#level').value == '0'")
+
+            (channel,) = viewer._sockets.values()
+            await channel.close()
+            while viewer._sockets.get(next(iter(viewer.sessions)), channel) is channel:
+                await asyncio.sleep(0.05)
+            await page.until("q('#connection').hidden")
+            assert list(viewer.sessions.values()) == [session]
 
             await page.resize(375, 700, 2)
             await page.until("q('.frame').width == 160")

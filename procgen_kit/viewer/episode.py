@@ -55,7 +55,8 @@ class Episode:
         self.is_saved = False
         self.saliency_kinds: list[str] = []
         self.moments: list[Moment] = []
-        agent, self._script = None, None
+        self._script: list[Tree] = []
+        agent: Agent | None = None
         if isinstance(player, AgentPlayer) and player.is_stock:
             self._script = player.whole_episode(game, level, derive_seed(seed, "agent", level))
         elif player.agent:
@@ -146,7 +147,7 @@ class Episode:
             seen, count = moment.agent.inspect(moment.observation), len(self.player.action_names)
             moment.probabilities = _row(seen.probabilities, count)
             moment.action_values = _row(seen.action_values, count)
-            (moment.value,) = _row(seen.values, 1) or [None]
+            moment.value = values[0] if (values := _row(seen.values, 1)) else None
             if is_image(self.player.observation_space):
                 self.saliency_kinds = list(outputs(seen))
         self.moments.append(moment)

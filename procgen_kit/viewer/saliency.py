@@ -50,4 +50,4 @@ def _bumps(size: int, cells: int) -> NDArray[np.float32]:
     """Return a Gaussian with a peak of 1 at the middle of each cell, `[cells, size]`."""
     stride = size / cells
     distances = np.arange(size) + 0.5 - stride * (np.arange(cells)[:, None] + 0.5)
-    return np.exp(-0.5 * (distances / (0.7 * stride)) ** 2, dtype=np.float32)
+    return np.asarray(np.exp(-0.5 * (distances / (0.7 * stride)) ** 2), np.float32)

@@ -50,9 +50,10 @@ def has_dataset(folder: Path, player: Player, game: str) -> bool:
     if not isinstance(metadata, dict) or metadata.get("algorithm_name") != _AUTHOR:
         raise InputError(f"{folder} is not empty, and was not saved by `play` or `watch`.")
     with located(folder):
-        observed, actions = MinariFolder(folder / "data").spaces or ()
-        check_spaces("observations", observed, player.observation_space)
-        check_spaces("actions", actions, player.action_space)
+        spaces = MinariFolder(folder / "data").spaces
+        assert spaces, "a Minari data set declares them"
+        check_spaces("observations", spaces[0], player.observation_space)
+        check_spaces("actions", spaces[1], player.action_space)
     recorded, wanted = metadata["procgen_kit"]["env_config"], _env(player, game)["env_config"]
     for key in sorted(recorded.keys() & wanted.keys()):
         if recorded[key] != wanted[key]:

@@ -94,11 +94,18 @@ class Viewer:
         channel = web.WebSocketResponse(heartbeat=20, timeout=1, compress=False)
         await channel.prepare(request)
         tab = request.query.get("tab", "")
-        if tab not in self.sessions or tab in self._sockets:  # A duplicated tab has the same id.
+        # A duplicated tab has the id of an open one. So has a page that reconnects, if its
+        # tunnel broke without closing the old socket.
+        if tab not in self.sessions or (tab in self._sockets and "again" not in request.query):
             tab = secrets.token_hex(8)
-        self._sockets[tab] = channel
+        stale, self._sockets[tab] = self._sockets.get(tab), channel
         try:
-            if tab not in self.sessions:
+            if stale is not None:
+                await stale.close()
+            if session := self.sessions.get(tab):
+                await self._run(session.hold, [])
+                await self._run(session.pause)
+            else:
                 self.sessions[tab] = await self._run(Session, self._setup)
             commands: asyncio.Queue[str] = asyncio.Queue()
             pump = asyncio.create_task(self._pump(tab, channel, commands))
@@ -109,7 +116,8 @@ class Viewer:
             finally:
                 pump.cancel()
         finally:
-            self._release(tab)
+            if self._sockets.get(tab) is channel:
+                self._release(tab)
         return channel
 
     async def _pump(
@@ -130,12 +138,10 @@ class Viewer:
                         batch = [await commands.get()]
 
     def _release(self, tab: str) -> None:
-        """Pause a closed tab's session, and close the oldest of those that are kept."""
+        """Keep a closed tab's session as the newest, and close the oldest of those that are kept."""
         del self._sockets[tab]
         if session := self.sessions.pop(tab, None):
             self.sessions[tab] = session
-            self._worker.submit(session.pause)
-            self._worker.submit(session.hold, [])
         closed = [each for each in self.sessions if each not in self._sockets]
         for old in closed[:-_CLOSED_TABS_KEPT]:
             self._worker.submit(self.sessions.pop(old).close)

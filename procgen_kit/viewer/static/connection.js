@@ -3,7 +3,7 @@
 import { $ } from "./dom.js";
 
 const GOING_AWAY = 1001;
-let socket, unanswered = 0, nextSeek = null;
+let socket, unanswered = 0, nextSeek = null, hasOwnTab = false;
 
 export const tab = () => sessionStorage.getItem("tab") ?? "";
 
@@ -22,13 +22,16 @@ export function seek(step) {
 export const isWaiting = () => unanswered > 0;
 
 export function connect(receive) {
-  const url = new URL(`socket?tab=${tab()}`, location.href);
+  const url = new URL(`socket?tab=${tab()}${hasOwnTab ? "&again" : ""}`, location.href);
   url.protocol = "ws:";
   socket = new WebSocket(url);
   unanswered = 0;
   socket.onmessage = ({ data }) => {
     const message = JSON.parse(data);
-    if (message.tab) return sessionStorage.setItem("tab", message.tab);
+    if (message.tab) {
+      hasOwnTab = true;
+      return sessionStorage.setItem("tab", message.tab);
+    }
     unanswered -= message.obeyed ?? 0;
     if (!unanswered && nextSeek !== null) {
       seek(nextSeek);
