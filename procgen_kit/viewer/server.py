@@ -138,7 +138,7 @@ class Viewer:
                         batch = [await commands.get()]
 
     def _release(self, tab: str) -> None:
-        """Keep a closed tab's session as the newest, and close the oldest of those that are kept."""
+        """Keep a closed tab's session, and close the oldest of those that are kept."""
         del self._sockets[tab]
         if session := self.sessions.pop(tab, None):
             self.sessions[tab] = session
