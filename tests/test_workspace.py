@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import pickle
 import runpy
 import sys
 import types
@@ -11,10 +12,12 @@ import pytest
 from helpers import ROOT, SMALL_PPO, STARTER, experiment, make_trial, write
 
 import procgen_kit as pk
-from procgen_kit.api import InputError, register_model
+from procgen_kit.api import InputError, ResidualBlock, register_model
+from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.plugins import copies, registry
 from procgen_kit.plugins import workspace as layers
 from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.runs.source_digests import source_digests
 
 KINDS = ("algorithms", "models", "envs")
 MODEL = """
@@ -215,3 +218,19 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
         runpy.run_path(str(file := ROOT / f"examples/{name}.py"), run_name="__main__")
         assert text in capsys.readouterr().out
         assert len(file.read_text().splitlines()) < 40
+
+
+def test_a_shipped_preprocessor_loads_beside_the_users_table(switch_to):
+    switch_to({"preprocessors/__init__.py": "CUSTOM_PREPROCESSORS = {}"})
+    assert one_step(preprocessor="MyPreprocessor")
+
+
+def test_a_hiding_file_is_no_part_of_a_shipped_algorithms_digest(switch_to):
+    before = source_digests(make_trial(run="DrAC"))
+    switch_to({"algorithms/policy_gradient/ppo.py": "MINE = 1"})
+    assert source_digests(make_trial(run="DrAC")) == before
+
+
+def test_a_residual_block_loads_from_its_place_in_release_1():
+    block = safe_pickle.loads(pickle.dumps(ResidualBlock(2)))
+    assert type(block) is safe_pickle.loads(b"cmodels.impala_cnn_torch\nResidualBlock\n.")

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from procgen_kit.errors import InputError
+from procgen_kit.learning.blocks import ResidualBlock
 from procgen_kit.plugins import workspace
 
 _DATA_TYPES = {
@@ -140,6 +141,7 @@ def _load_storage(data: bytes) -> Any:
 
 
 _SUBSTITUTES = {
+    ("models.impala_cnn_torch", "ResidualBlock"): ResidualBlock,  # Its place in release 1.
     # Calling ndarray itself could turn a pickle's bytes into pointers.
     ("numpy", "ndarray"): None,
     ("numpy._core.multiarray", "_reconstruct"): _empty_array,

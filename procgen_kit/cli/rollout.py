@@ -120,7 +120,7 @@ def rollout(
     if recorder:
         recorder.close()
 
-    summary = summarize(outcomes, game.env.score_range) | {"seed": seed}
+    summary: dict[str, Any] = summarize(outcomes, game.env.score_range) | {"seed": seed}
     levels = describe_levels(game.trial, level_ranges)
     summary |= {"checkpoint": str(checkpoint.folder), "game": game.trial.game, "levels": levels}
     run = f"{checkpoint.description.name}, {checkpoint.folder.absolute().parent}"

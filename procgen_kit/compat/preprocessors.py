@@ -1,6 +1,5 @@
 """`CUSTOM_PREPROCESSORS`: a function of one observation, applied before the model sees it."""
 
-import importlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from procgen_kit.compat.old_plugins import advice_for, prepare_for
 from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, describe, suggest
-from procgen_kit.plugins import workspace
+from procgen_kit.plugins import importer, workspace
 from procgen_kit.trees import Tree, leaves, take
 
 
@@ -28,18 +27,19 @@ class Preprocessor:
 
 
 def find_preprocessor(name: str) -> Any:
-    """The table is in preprocessors/__init__.py, as in the 2020 kit."""
-    file = workspace.find_file("preprocessors/__init__.py")
-    assert file, "the default workspace has one"
-    try:
-        for module in workspace.modules("preprocessors").values():
-            prepare_for(module)
-        known = importlib.import_module("preprocessors.__init__").CUSTOM_PREPROCESSORS
-    except Exception as error:
-        raise InputError(f"{file} fails to load: {describe(error)}{advice_for(file)}") from None
-    if name not in known:
-        raise InputError(f"CUSTOM_PREPROCESSORS in {file} has no '{name}'.{suggest(name, known)}")
-    return known[name]
+    """Look in the workspace's preprocessors/__init__.py, and then in the shipped one."""
+    tables = (layer / "preprocessors/__init__.py" for layer in workspace.layers())
+    files, known = [file for file in tables if file.is_file()], dict[str, Any]()
+    for file in files:
+        try:
+            for module in workspace.modules("preprocessors").values():
+                prepare_for(module)
+            known |= getattr(importer.import_file(file), "CUSTOM_PREPROCESSORS", {})
+        except Exception as error:
+            raise InputError(f"{file} fails to load: {describe(error)}{advice_for(file)}") from None
+        if name in known:
+            return known[name]
+    raise InputError(f"CUSTOM_PREPROCESSORS in {files[0]} has no '{name}'.{suggest(name, known)}")
 
 
 class Preprocessed(VectorWrapper):

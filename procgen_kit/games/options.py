@@ -10,7 +10,8 @@ from procgen_kit.games.facts import GAME_NAMES, GAMES, LEVELS, Mode
 from procgen_kit.options import Options
 
 if TYPE_CHECKING:
-    GameName = GameNameOrAll = str
+    GameName = str
+    GameNameOrAll = str
 else:
     GameName, GameNameOrAll = Literal[GAME_NAMES], Literal[(*GAME_NAMES, "all")]
 

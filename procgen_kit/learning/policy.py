@@ -43,7 +43,7 @@ class Policy(nn.Module, ABC):
             extras = self.act(observations, False)[1]
         else:
             extras = self.act_with_state(observations, state, False)[1]
-        found = {key: extras[key] for key in ("values", "action_parameters") if key in extras}
+        found = {k: v for k, v in extras.items() if k in {"values", "action_parameters"}}
         is_categorical = isinstance(getattr(self, "distribution", None), Categorical)
         if is_categorical and "action_parameters" in found:
             found["probabilities"] = found["action_parameters"].softmax(-1)

@@ -50,8 +50,7 @@ def _as_plugin(kind: Kind, key: str, source: Any) -> Plugin:
     at = 1 if kind == "models" else 0  # A model's first argument is the observation space.
     if len(required) <= at:
         return Plugin(name, _with_keywords(kind, source), AnyOptions)
-    hints = typing.get_type_hints(source.__init__ if isinstance(source, type) else source)
-    hint = hints.get(required[at])
+    hint = inspect.signature(source, eval_str=True).parameters[required[at]].annotation
     options = hint if isinstance(hint, type) and issubclass(hint, Options) else AnyOptions
     is_one_env = kind == "envs" and len(required) == 1
     return Plugin(name, vectorized(source) if is_one_env else source, options)

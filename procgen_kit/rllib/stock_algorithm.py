@@ -81,7 +81,7 @@ class StockRun(RunAlgorithm):
         began, timesteps, faults = time.monotonic(), 0, 0
         try:
             with register_optimizer_step_pre_hook(_stop_if_due):
-                result = self.step()
+                result: dict[str, Any] = self.step()
         except interruption.Interrupted:  # From there, or from an env in this process.
             result = {}
         learners = result.get("learners", {})

@@ -59,11 +59,14 @@ def _game(run: RunFolder) -> str:
 def _rank(runs: Sequence[RunFolder], failed: Collection[Path]) -> Ranking:
     schedulers = [parse_scheduler(run.record["requested"].get("scheduler")) for run in runs]
     shared = schedulers[0] if all(each == schedulers[0] for each in schedulers) else None
-    metric = shared.metric if shared else "episode_reward_mean"
+    histories = [[flattened(result, "/") for result in read_results(run.path)] for run in runs]
+    has_several_games = any("mean_normalized_return" in r for each in histories for r in each[-1:])
+    default = "mean_normalized_return" if has_several_games else "episode_reward_mean"
+    metric = shared.metric if shared else default
     sign = 1 if shared and shared.mode == "min" else -1
     standings = []
-    for run in runs:
-        results = [flattened(result, "/") for result in read_results(run.path)] or [{}]
+    for run, history in zip(runs, histories, strict=True):
+        results = history or [{}]
         status = _STATUSES.get(results[-1].get("stop_reason"), "finished")
         score = next((r[metric] for r in reversed(results) if r.get(metric) is not None), None)
         standings.append(

@@ -52,7 +52,7 @@ def _env_files(name: str) -> list[Path | None]:
 def _algorithm_files(trial: Trial) -> Iterator[Path | None]:
     # algorithms/registry.py imports every algorithm that it names, not only this one.
     file = registry.require("algorithms", trial.experiment.run).file
-    if file != workspace.find_file("algorithms/registry.py"):
+    if file not in [layer / "algorithms/registry.py" for layer in workspace.layers()]:
         yield file
     for base in trial.algorithm.__mro__:
         yield _workspace_file(base.__module__)
@@ -64,9 +64,12 @@ def _loaded_file(module: str) -> Path | None:
 
 
 def _workspace_file(module: str) -> Path | None:
+    root, module = workspace.split_root(module)
     if module.partition(".")[0] == "procgen_kit":  # In a checkout, it lies in the workspace.
         return None
     path = module.replace(".", "/")
+    if root == workspace.SHIPPED_ROOT:
+        return workspace.DEFAULT / f"{path}.py"
     return workspace.find_file(f"{path}.py") or workspace.find_file(f"{path}/__init__.py")
 
 
@@ -81,6 +84,8 @@ def _digest(roots: set[Path]) -> str:
 
 
 def _imported_file(importer: Path, level: int, module: str) -> Path | None:
+    if not level and workspace.is_shipped(importer) and module.startswith(workspace.PACKAGES):
+        return _workspace_file(f"{workspace.SHIPPED_ROOT}.{module}")
     if not level:
         return _workspace_file(module)
     path = Path(importer.parents[min(level, len(importer.parents)) - 1], *module.split("."))

@@ -54,6 +54,11 @@ class Trainer:
         callbacks: By default, those in the workspace's callbacks.py.
     """
 
+    run_dir: Path | None
+    """Where results and checkpoints go, if anywhere."""
+    _resources: contextlib.ExitStack
+    _is_intact: bool
+
     def __init__(
         self,
         experiment: PathLike | Mapping[str, Any],
@@ -67,7 +72,8 @@ class Trainer:
     ) -> None:
         requested, objects = trial_from_python(experiment, overrides or {}, seed)
         require_no_ray(requested)
-        destination = Destination(local_dir and os.fspath(local_dir), upload_dir, resume, False)
+        root = None if local_dir is None else os.fspath(local_dir)
+        destination = Destination(root, upload_dir, resume, False)
         with self._setting_up(objects):
             machine = this_machine()
             cpu.configure(cpu.thread_counts()[0] or min(cpu.threads(), machine.cpus))
