@@ -13,6 +13,7 @@ from procgen_kit.api import (
     Options,
     dense_layers,
     frames_to_float,
+    image_model,
     orthogonal,
     register_model,
 )
@@ -37,6 +38,7 @@ def _pair(size: Size) -> tuple[int, int]:
 
 
 @register_model("conv_net", ConvOptions)
+@image_model
 class ConvNet(nn.Module):
     """Convolutions from `conv_filters`, then an optional fully connected head."""
 

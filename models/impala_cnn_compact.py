@@ -9,6 +9,7 @@ from procgen_kit.api import (
     InputError,
     ResidualBlock,
     frames_to_float,
+    image_model,
     register_model,
     xavier_init,
 )
@@ -24,6 +25,7 @@ class CompactOptions(ImpalaWidths):
 
 
 @register_model("impala_cnn_compact", CompactOptions)
+@image_model
 class CompactCNN(nn.Module):
     """An IMPALA CNN for CPUs: a strided first stage, and one residual block in each later one."""
 

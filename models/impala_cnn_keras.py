@@ -4,10 +4,11 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
-from procgen_kit.api import ImpalaWidths, import_keras, register_model
+from procgen_kit.api import ImpalaWidths, image_model, import_keras, register_model
 
 
 @register_model("impala_cnn_keras", ImpalaWidths)
+@image_model
 def impala_cnn_keras(observation_space: Box, options: ImpalaWidths) -> Any:
     """The IMPALA CNN in Keras 3. It can be exported as a TensorFlow SavedModel."""
     keras = import_keras()

@@ -11,6 +11,7 @@ from procgen_kit.api import (
     InputError,
     ResidualBlock,
     frames_to_float,
+    image_model,
     register_model,
     xavier_init,
 )
@@ -26,6 +27,7 @@ class ImpalaOptions(ImpalaWidths):
 
 
 @register_model("impala_cnn_torch", ImpalaOptions)
+@image_model
 class ImpalaCNN(nn.Module):
     """The IMPALA CNN: the standard network for Procgen."""
 

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from procgen_kit.api import Options, frames_to_float, register_model
+from procgen_kit.api import Options, frames_to_float, image_model, register_model
 
 
 class MyVisionOptions(Options):
@@ -17,6 +17,7 @@ class MyVisionOptions(Options):
 
 
 @register_model("my_vision_network", MyVisionOptions)
+@image_model
 class MyVisionNetwork(nn.Module):
     """Three convolutions with max pooling: small enough to learn in minutes on a CPU."""
 

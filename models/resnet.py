@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from procgen_kit.api import InputError, Options, frames_to_float, register_model
+from procgen_kit.api import InputError, Options, frames_to_float, image_model, register_model
 
 
 class ResNetOptions(Options):
@@ -60,6 +60,7 @@ class Block(nn.Module):
 
 
 @register_model("resnet", ResNetOptions)
+@image_model
 class ResNet(nn.Module):
     """A ResNet. It ends in a mean over the image, so its weights suit any image size."""
 

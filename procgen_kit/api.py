@@ -5,6 +5,7 @@ from procgen_kit.compat.old_gym import OldGymGame
 from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.datasets.config import InputOptions
 from procgen_kit.datasets.demonstrations import Demonstrations
+from procgen_kit.environments.images import holds_pixels, image_shape
 from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import AgentSpace, FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
@@ -32,6 +33,13 @@ from procgen_kit.learning.distributions import (
     Gaussian,
     distribution_for,
 )
+from procgen_kit.learning.encoders import (
+    ChannelsLast,
+    CombinedEncoder,
+    encoder_per_image,
+    image_model,
+    is_convolvable,
+)
 from procgen_kit.learning.memory import LstmMemory, Memory
 from procgen_kit.learning.normalizers import ValueHead
 from procgen_kit.learning.optimizer import Optimizer
@@ -55,7 +63,8 @@ from procgen_kit.replay.storage import Slots
 from procgen_kit.sampling.callbacks import Callbacks, Episode
 from procgen_kit.trees import Tree, leaves, take, to_tensors, tree_map
 
-register_saved_types(ResidualBlock)  # As the shipped models that hold it are.
+# As the shipped models that hold them are.
+register_saved_types(ResidualBlock, ChannelsLast, CombinedEncoder)
 
 __all__ = [
     "ACTIVATIONS",
@@ -113,12 +122,17 @@ __all__ = [
     "VectorWrapper",
     "dense_layers",
     "distribution_for",
+    "encoder_per_image",
     "explained_variance",
     "flatten_time",
     "frames_to_float",
     "generalized_advantages",
+    "holds_pixels",
+    "image_model",
+    "image_shape",
     "import_extra",
     "import_keras",
+    "is_convolvable",
     "is_image",
     "leaves",
     "minibatch_indices",

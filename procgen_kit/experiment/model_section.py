@@ -1,6 +1,6 @@
 """The `model` section of a config."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from pydantic import PositiveInt
 from torch import nn
 
 from procgen_kit.checkpoints.pretrained import load_encoder
-from procgen_kit.environments.spaces import examples
+from procgen_kit.environments.spaces import examples, space_tree
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig
+from procgen_kit.learning.encoders import ChannelsLast, encoder_per_image, is_convolvable
 from procgen_kit.learning.normalizers import ObservationNormalizer
-from procgen_kit.options import Options, option_names, parse_options
+from procgen_kit.options import Added, Options, option_names, parse_options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.keras_models import KerasEncoder, is_keras
-from procgen_kit.trees import to_tensors
+from procgen_kit.trees import leaves, to_tensors
 
 _KEY = "config.model"
 _JOINT_WIDTH = 256
@@ -31,6 +32,9 @@ class ModelSection(Options):
     """The model's own options. They may also stand directly under `model`."""
     vf_share_layers: bool | None = None
     """Whether policy and value share one copy of the model. Null shares it for images."""
+    detect_images: Annotated[bool, Added(before=False)] = True
+    """Find images in a Dict or Tuple, and in grey, channel-first or stacked layouts, and give each
+    to the image model. If false, the model gets the observation as it is."""
     use_lstm: bool = False
     """Put an LSTM after the model."""
     lstm_cell_size: PositiveInt = 256
@@ -102,13 +106,36 @@ def _build(
 ) -> nn.Module:
     plugin = registry.require("models", config.model["custom_model"] or "default")
     options = plugin.options.model_validate(config.model["custom_model_config"])
-    with located(_KEY):
+
+    def build(space: Space[Any]) -> nn.Module:
         if hasattr(plugin.factory, "with_heads"):
-            model = plugin.factory.with_heads(observation_space, action_space, options)
+            model = plugin.factory.with_heads(space, action_space, options)
         else:
-            model = plugin.factory(observation_space, options)
+            model = plugin.factory(space, options)
         if is_keras(model):
-            model = KerasEncoder(model, to_tensors(examples(observation_space, 2)))
+            model = KerasEncoder(model, to_tensors(examples(space, 2)))
         if not isinstance(model, nn.Module):
             raise InputError(f"'{plugin.name}' should be a torch.nn.Module, not {type(model)}.")
+        return model
+
+    # A subclass inherits neither mark, since it may read another kind of observation.
+    marks = vars(plugin.factory) if config.model["detect_images"] else {}
+    with located(_KEY):
+        if "detecting_images" in marks:
+            model: nn.Module = marks["detecting_images"](observation_space, options)
+        elif "is_image_model" in marks and any(
+            map(is_convolvable, leaves(space_tree(observation_space)))
+        ):
+            model = encoder_per_image(observation_space, build, _mlp)
+        else:
+            return build(observation_space)
+    for layer in model.modules():
+        if isinstance(layer, ChannelsLast) and config.observation_filter == "MeanStdFilter":
+            layer.divides = False  # The filter has scaled the pixels.
+    return model
+
+
+def _mlp(space: Space[Any]) -> nn.Module:
+    plugin = registry.require("models", "mlp")
+    model: nn.Module = plugin.factory(space, plugin.options())
     return model

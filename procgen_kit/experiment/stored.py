@@ -8,6 +8,7 @@ from typing import Any
 
 from procgen_kit.errors import located
 from procgen_kit.experiment.loading import KeyTree, given_keys
+from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.trial import Experiment, Trial, find_algorithm, resolve_trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.options import Options, added_options, nested_options
@@ -100,6 +101,8 @@ def _sections(experiment: dict[str, Any]) -> Iterator[tuple[type[Options], dict[
         yield from _with_nested(find_algorithm(experiment["run"]).config_class, config)
     with located("env"):
         yield from _with_nested(find_env(experiment["env"]).options, config.get("env_config"))
+    if "custom_model_config" in model:  # Otherwise the network is RLlib's own.
+        yield ModelSection, model
     if plugin := registry.find("models", model.get("custom_model") or "default"):
         yield from _with_nested(plugin.options, model.get("custom_model_config"))
 

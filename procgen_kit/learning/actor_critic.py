@@ -10,6 +10,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.distributions import ActionDistribution, distribution_for
+from procgen_kit.learning.encoders import ChannelsLast
 from procgen_kit.learning.memory import LstmMemory
 from procgen_kit.learning.normalizers import ValueHead
 from procgen_kit.learning.policy import Policy, Task, over_time
@@ -37,6 +38,7 @@ class ActorCritic(Policy):
         self.encoder, width = task.make_encoder()
         has_heads = any(getattr(layer, "has_heads", False) for layer in self.encoder.modules())
         has_images = any(map(is_image, leaves(space_tree(task.observation_space))))
+        has_images |= any(isinstance(layer, ChannelsLast) for layer in self.encoder.modules())
         choices = (has_heads or None, config.model.get("vf_share_layers"), share_layers, has_images)
         shared = next(choice for choice in choices if choice is not None)
         self.value_encoder = None if shared else task.make_encoder()[0]

@@ -1,7 +1,6 @@
 """An env, a model or an algorithm that is given as a Python object where a name would stand."""
 
 import inspect
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
