@@ -20,7 +20,7 @@ from procgen_kit.runtime.cluster import joined_cluster
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.startup import local_ray, object_store_room
 from procgen_kit.tracking.progress import ProgressDisplay
-from procgen_kit.tracking.tracker import Tracker, check_tracking_uri
+from procgen_kit.tracking.tracker import Tracker, check_tracking_uri, wandb_project
 from procgen_kit.training.trainer import require_no_ray
 
 _CPUS_FOR_RAY_DATA = 4
@@ -44,10 +44,12 @@ def train(
     ray: RayOptions,
     verbose: int = 0,
     concludes: bool = True,
+    wandb: str | None = None,
 ) -> int:
     """Train the trials, and return the exit status. `source` names their origin in errors."""
     if destination.mlflow:
         check_tracking_uri()
+    project = wandb_project(wandb)
     if ray.in_process:
         if ray != RayOptions(cpus=ray.cpus, gpus=ray.gpus, in_process=True):
             raise InputError("--in-process starts no Ray. Of its flags, only CPUs and GPUs apply.")
@@ -65,7 +67,7 @@ def train(
 
             signals, errors = stack.enter_context(Signals(interruption.request)), {}
             stack.callback(interruption.withdraw)
-            tracker = Tracker(runs if destination.mlflow else [], output.notice)
+            tracker = Tracker(runs, output.notice, destination.mlflow, project)
             last.callback(lambda: tracker.close(is_in_a_hurry=bool(signals.received)))
             if unfinished := [run for run in runs if not run.is_finished]:
                 # A live display would draw over a debugger's prompt.

@@ -4,23 +4,16 @@ Training only ever writes to its folder, so a slow or dead server cannot hold it
 was missed is copied later. After a kill of the command, this process marks its runs as killed.
 """
 
-import json
 import logging
 import os
-import queue
 import re
 import sys
-import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from procgen_kit.credentials import MASK, redact
-from procgen_kit.evaluation.clips import CLIP, record_clips
-
-if TYPE_CHECKING:
-    from procgen_kit.tracking.mlflow_runs import MirroredRun
+from procgen_kit.tracking.messages import record_missing_clips, rounds
 
 _SECONDS_BETWEEN_ROUNDS = 5
 _SETTINGS = {
@@ -34,15 +27,7 @@ _SETTINGS = {
 
 def main(root: Path, lines: Iterable[str]) -> None:
     """Mirror the runs that `lines` describe, one JSON message each, until those end."""
-    messages: queue.Queue[dict[str, Any] | None] = queue.Queue()
-
-    def listen() -> None:
-        for line in lines:
-            if line.endswith("\n"):
-                messages.put(json.loads(line))
-        messages.put(None)
-
-    threading.Thread(target=listen, daemon=True).start()
+    incoming = rounds(lines, _SECONDS_BETWEEN_ROUNDS)
     for name, value in _SETTINGS.items():  # MLflow reads some of them as it is imported.
         os.environ.setdefault(name, value)
     from procgen_kit.tracking.mlflow_runs import Mirror, MirroredRun
@@ -51,9 +36,8 @@ def main(root: Path, lines: Iterable[str]) -> None:
     runs: dict[str, MirroredRun] = {}
     recorded: set[str] = set()
     pending: dict[str, MirroredRun] = {}
-    is_last, warned_at = False, None
-    while not is_last:
-        received, is_last = _receive(messages)
+    warned_at = None
+    for received, is_last in incoming:
         for message in received:
             if message["folder"] in runs:
                 vars(runs[message["folder"]]).update(message)
@@ -64,7 +48,7 @@ def main(root: Path, lines: Iterable[str]) -> None:
             if is_last and run.status == "RUNNING":
                 run.status = "KILLED"
         finished = {folder for folder, run in runs.items() if run.status == "FINISHED"}
-        _record_missing_clips([runs[folder] for folder in finished - recorded], launch_folder)
+        record_missing_clips([runs[folder] for folder in finished - recorded], launch_folder)
         recorded |= finished
         for run in list(pending.values()):
             try:
@@ -80,12 +64,6 @@ def main(root: Path, lines: Iterable[str]) -> None:
                     del pending[run.folder]
 
 
-def _record_missing_clips(runs: list["MirroredRun"], launch_folder: Path) -> None:
-    jobs = [(Path(run.checkpoint), Path(run.folder, CLIP)) for run in runs if run.checkpoint]
-    if jobs := [(checkpoint, clip) for checkpoint, clip in jobs if not clip.exists()]:
-        record_clips(Path(runs[0].workspace), jobs, launch_folder)
-
-
 def _warn(error: Exception, is_last: bool) -> None:
     cause = str(error)
     # A library may quote the password apart from its URI, where `redact` cannot recognise it.
@@ -96,19 +74,6 @@ def _warn(error: Exception, is_last: bool) -> None:
     if is_last:
         advice = "Once it can, or MLFLOW_TRACKING_URI is corrected, --resume sends the rest."
     print(f"Note: MLflow cannot be written to ({cause}). {advice}", file=sys.stderr)
-
-
-def _receive(messages: "queue.Queue[dict[str, Any] | None]") -> tuple[list[dict[str, Any]], bool]:
-    """Wait for one round. Return its messages, and whether the command has ended."""
-    received = []
-    try:
-        message = messages.get(timeout=_SECONDS_BETWEEN_ROUNDS)
-        while message is not None:
-            received.append(message)
-            message = messages.get(timeout=0.2)
-    except queue.Empty:
-        return received, False
-    return received, True
 
 
 if __name__ == "__main__":

@@ -17,13 +17,12 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from procgen_kit.credentials import redact
 from procgen_kit.evaluation.clips import CLIP
-from procgen_kit.experiment.variants import flattened
 from procgen_kit.runs.result_files import RESULTS, parse_results
+from procgen_kit.tracking.messages import numbers_in
 from procgen_kit.tracking.mlflow_database import ARTIFACTS, open_database
 
 IDENTITY, REPLACES = "procgen_kit.run", "procgen_kit.replaces"
 _ERROR = "error.txt"
-_NOT_METRICS = ("pid", "timestamp", "iterations_since_restore", "time_since_restore")
 _CLOCK, _ITERATION = "time_total_s", "training_iteration"
 _RESULTS_PER_BATCH = 10
 
@@ -39,6 +38,7 @@ class MirroredRun:
     parameters: dict[str, Any]
     tags: dict[str, str]
     workspace: str
+    group: str = ""
     status: str = "RUNNING"
     checkpoint: str | None = None
     run_id: str | None = None
@@ -161,7 +161,7 @@ class Mirror:
     def _agrees(self, current: Any, results: Sequence[dict[str, Any]]) -> bool:
         """Return whether the MLflow run holds the first so many `results`, and no others."""
         last = current.data.metrics.get(_ITERATION, 0)
-        keys = {key for each in results if each[_ITERATION] <= last for key in _numbers(each)}
+        keys = {key for each in results if each[_ITERATION] <= last for key in numbers_in(each)}
         # No two attempts at an iteration end at the same time.
         times = {(each["timesteps_total"], each.get(_CLOCK)) for each in results}
         history = self._client.get_metric_history(current.info.run_id, _CLOCK)
@@ -198,13 +198,8 @@ def _lines_from(run: MirroredRun, offset: int) -> list[bytes]:
         return [line for line in stream if line.endswith(b"\n")]
 
 
-def _numbers(result: dict[str, Any]) -> dict[str, float]:
-    items = flattened(result, "/").items()
-    return {k: v for k, v in items if type(v) in (int, float) and k not in _NOT_METRICS}
-
-
 def _metrics(result: dict[str, Any]) -> list[Metric]:
-    numbers, milliseconds = _numbers(result), int(1000 * result.get("timestamp", 0))
+    numbers, milliseconds = numbers_in(result), int(1000 * result.get("timestamp", 0))
     # A batch may arrive in part. The clock marks a result as begun, and the iteration as complete.
     keys = sorted(numbers, key=lambda key: (key == _ITERATION) - (key == _CLOCK))
     step = result["timesteps_total"]

@@ -31,6 +31,7 @@ from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.seeding import fresh_seed
+from procgen_kit.tracking.tracker import Tracker, wandb_project
 from procgen_kit.training.env_runner import EnvRunners
 from procgen_kit.training.learner import Learners
 from procgen_kit.training.loop import TrainingLoop
@@ -52,6 +53,8 @@ class Trainer:
         upload_dir: A storage URI that gets a copy of the run directory.
         resume: Go on with this experiment's newest run in `local_dir`.
         callbacks: By default, those in the workspace's callbacks.py.
+        wandb: A Weights & Biases project that gets a copy of the run directory's results. By
+            default, the one in the environment variable PROCGEN_KIT_WANDB.
     """
 
     run_dir: Path | None
@@ -69,9 +72,11 @@ class Trainer:
         upload_dir: str | None = None,
         resume: bool = False,
         callbacks: Callbacks | None = None,
+        wandb: str | None = None,
     ) -> None:
         requested, objects = trial_from_python(experiment, overrides or {}, seed)
         require_no_ray(requested)
+        project = wandb_project(wandb)
         root = None if local_dir is None else os.fspath(local_dir)
         destination = Destination(root, upload_dir, resume, False)
         with self._setting_up(objects):
@@ -82,10 +87,15 @@ class Trainer:
                 print_notice(text)
             own = requested.experiment
             if local_dir or upload_dir or own.local_dir or own.upload_dir:
+                self._tracker = Tracker([], print_notice, mlflow=False, wandb=project)
                 self._start_run(requested, trial, destination, callbacks or load_callbacks())
+            elif wandb:
+                raise InputError("wandb: needs a local_dir, since it copies the run directory.")
             elif resume:
                 raise InputError("resume: needs the local_dir that holds the run.")
             else:
+                if project:
+                    print_notice("W&B gets nothing from a Trainer that has no local_dir.")
                 self._start_in_memory(requested, trial, callbacks or load_callbacks())
 
     @classmethod
@@ -152,8 +162,15 @@ class Trainer:
         """Sample and learn for one iteration, and return its result: a line of result.json."""
         if self.done:
             raise RunError("this run has reached its `stop`. Raise that to train more.")
-        with self._running():
-            result = self.loop.step()
+        self._track("RUNNING")
+        try:
+            with self._running():
+                result = self.loop.step()
+        except Exception:
+            self._track("FAILED")
+            raise
+        if self.run_dir:
+            self._tracker.note_result(self.run_dir, result)
         self._is_finished = result["stop_reason"] not in (None, INTERRUPTED)
         return result
 
@@ -219,10 +236,15 @@ class Trainer:
     def _recorder(self) -> Recorder:
         return self.loop.recorder
 
+    def _track(self, status: str) -> None:
+        if self.run_dir:
+            self._tracker.note(self.run_dir, status)
+
     @contextlib.contextmanager
     def _setting_up(self, objects: Objects) -> Iterator[None]:
         self._objects, self._state = objects, ProcessState(objects)
         self._is_finished, self._is_running, self._is_intact = False, False, True
+        self._tracker = Tracker([], print_notice, mlflow=False)
         with contextlib.ExitStack() as self._resources, self._state.active():
             yield
             self._resources = self._resources.pop_all()
@@ -254,6 +276,8 @@ class Trainer:
         self, requested: Trial, trial: Trial, destination: Destination, callbacks: Callbacks
     ) -> None:
         (run,) = plan_runs([requested], [trial], destination, print_notice, self._resources)
+        self._resources.callback(self._tracker.close, is_in_a_hurry=False)
+        self._tracker.add([run])
         if run.is_finished:
             if not run.resumes:
                 raise InputError(f"{run.folder} has finished, and has no checkpoint to load.")
