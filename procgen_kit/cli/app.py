@@ -13,6 +13,7 @@ import typer
 from procgen_kit.cli import competition_commands, flags
 from procgen_kit.cli.eject import eject
 from procgen_kit.cli.report import report
+from procgen_kit.cli.slurm import slurm
 from procgen_kit.cli.viewer import play, watch
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.runtime.settings import allow_cluster, apply_ray_settings
@@ -180,6 +181,7 @@ for competition_command in competition_commands.COMMANDS:
 
 
 app.command()(report)
+app.command()(slurm)
 
 
 @app.command()

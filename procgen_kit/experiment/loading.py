@@ -11,6 +11,7 @@ from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError, collecting_notices, located, suggest
 from procgen_kit.experiment import variants
 from procgen_kit.experiment.model_section import ModelSection
+from procgen_kit.experiment.search_space import SearchSpace
 from procgen_kit.experiment.sweeps import check_sweep
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
@@ -34,6 +35,8 @@ class LoadedTrial(Trial):
     """The keys that the file or `--set` gave. All others are at their defaults."""
     locations: dict[str, str] = field(default_factory=dict, repr=False)
     """`local_dir` and `upload_dir` with their credentials, which `experiment` has masked."""
+    space: SearchSpace | None = field(default=None, repr=False)
+    """What the experiment's `search` searches. This trial is one random point of it."""
 
 
 def given_keys(trial: Trial) -> KeyTree:
@@ -78,7 +81,7 @@ def resolve_document(
         raise InputError(f"is empty. It {_SHAPE}")
     if not isinstance(document, dict) or isinstance(document.get("run"), str):
         raise InputError(f"its top {_SHAPE}")
-    unresolved = []
+    unresolved, spaces = [], {}
     for name, experiment in document.items():
         check_name(name)
         experiment = as_mapping(experiment, name)
@@ -86,6 +89,8 @@ def resolve_document(
         with located(name):
             for path, value in changes:
                 experiment = variants.with_value(without_synonyms(experiment, path), path, value)
+            if experiment.get("search") is not None:
+                spaces[name] = SearchSpace(variants.with_seeds(experiment, seeds))
             is_old = is_from_2020(as_written or experiment)
             unresolved += [
                 (name, is_old, redact(label), values)
@@ -103,14 +108,27 @@ def resolve_document(
         trial = replace(
             trial, label=label, notices=(*notices, *translated, *trial.notices, *endless)
         )
+        if name in spaces:
+            trial = replace(trial, space=spaces[name])
         variants.check_trial_count(len(trials) + trial.experiment.num_samples)
         trials += _repeated(trial)
     for name in document:
         with located(name):
             check_sweep(own := [trial for trial in trials if trial.name == name])
+            if name in spaces:
+                _check_space(name, spaces[name])
         if len(own) == 1 and own[0].scheduler:
             trials[trials.index(own[0])] = own[0].with_config(_SINGLE_TRIAL)
     return trials
+
+
+def _check_space(name: str, space: SearchSpace) -> None:
+    """Refuse a range whose bounds or choices are invalid before a search reaches them."""
+    space.check()
+    extremes = [each.extremes for each in space.ranges.values()]
+    for number in range(max(map(len, extremes))):
+        experiment = space.at([values[number % len(values)] for values in extremes])
+        _resolve(name, translate(variants.expand(experiment, [])[0][1], is_from_2020(experiment)))
 
 
 def _parse_override(text: str) -> tuple[variants.Path, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.scheduler import Asha, Population
+from procgen_kit.experiment.search_space import Search, parse_search
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
 
@@ -13,11 +14,15 @@ def check_sweep(trials: Sequence[Trial]) -> None:
     first, scheduler = trials[0], trials[0].scheduler
     if any(trial.scheduler != scheduler for trial in trials):
         raise InputError("scheduler: should be the same for all trials of an experiment.")
+    if any(trial.experiment.search != first.experiment.search for trial in trials):
+        raise InputError("search: should be the same for all trials of an experiment.")
+    if search := parse_search(first.experiment.search):
+        _check_search(first, search)
     if scheduler is None:
         return
     if scheduler.metric.startswith("evaluation/") and not first.config.evaluation_interval:
         raise InputError("scheduler.metric: is never reported without config.evaluation_interval.")
-    if len({trial.game for trial in trials}) > 1:
+    if not search and len({trial.game for trial in trials}) > 1:
         raise InputError("scheduler: cannot compare returns across games. Sweep one at a time.")
     limit = first.stop.get(scheduler.time_attr)
     if isinstance(scheduler, Asha):
@@ -32,6 +37,15 @@ def check_sweep(trials: Sequence[Trial]) -> None:
         raise InputError(
             f"scheduler.{key}: should be below stop.{scheduler.time_attr} ({limit:,})."
         )
+
+
+def _check_search(trial: Trial, search: Search) -> None:
+    if search.metric.startswith("evaluation/") and not trial.config.evaluation_interval:
+        raise InputError("search.metric: is never reported without config.evaluation_interval.")
+    if isinstance(scheduler := trial.scheduler, Population):
+        raise InputError("search: goes with asha, but not with pbt, which searches by itself.")
+    if scheduler and (scheduler.metric, scheduler.mode) != (search.metric, search.mode):
+        raise InputError("scheduler: should have the same metric and mode as search.")
 
 
 def _check_population(trials: Sequence[Trial], scheduler: Population) -> None:

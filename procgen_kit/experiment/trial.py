@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any
 
 from gymnasium import Space
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -18,13 +18,14 @@ from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
 from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
+from procgen_kit.experiment.search_space import parse_search
 from procgen_kit.experiment.stop import BUDGETS, parse_stop
 from procgen_kit.experiment.variants import merged
 from procgen_kit.games.options import GameOptions
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
-from procgen_kit.options import Options, as_mapping, option_names, parse_options
+from procgen_kit.options import Added, Options, as_mapping, option_names, parse_options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.seeding import derive_seed
@@ -65,6 +66,8 @@ class Experiment(Options):
     """Decides what is drawn from the ranges."""
     scheduler: Any = None
     """Stops weak trials early (`asha`), or replaces them with strong ones (`pbt`)."""
+    search: Annotated[Any, Added(before=None)] = None
+    """Lets a searcher (`optuna`) choose the ranges' values from the scores so far."""
     restore: str | None = None
     """A checkpoint from which a new run carries on, even with other settings."""
     disable_evaluation_worker: bool = False
@@ -221,6 +224,8 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     experiment.stop = parse_stop(experiment.stop)
     if scheduler := parse_scheduler(experiment.scheduler):
         experiment.scheduler = scheduler.model_dump()
+    if search := parse_search(experiment.search):
+        experiment.search = search.model_dump()
     with located("run"):
         config_class = find_algorithm(experiment.run).config_class
     with located("env"):

@@ -60,14 +60,20 @@ def flattened(tree: Mapping[str, Any], separator: str, prefix: str = "") -> dict
 
 def expand(experiment: dict[str, Any], seeds: Sequence[int]) -> list[tuple[str, dict[str, Any]]]:
     """Each combination of the grid and the seeds, with a label that tells it from the others."""
-    if len(set(seeds)) < len(seeds):
-        raise InputError("-s: a seed is given twice, which would train the same agent twice.")
-    if seeds:
-        experiment = with_value(experiment, ("config", "seed"), {"grid_search": list(seeds)})
-    drawn = (each for grid in _combinations(experiment) for each in _draws(*grid))
+    grids = _combinations(with_seeds(experiment, seeds))
+    drawn = (each for grid in grids for each in _draws(*grid))
     trials = list(itertools.islice(drawn, MAX_TRIALS + 1))
     check_trial_count(len(trials))
     return [(",".join(label), trial) for label, trial in trials]
+
+
+def with_seeds(experiment: dict[str, Any], seeds: Sequence[int]) -> Any:
+    """Return the experiment with a grid over `seeds`, if there are any."""
+    if len(set(seeds)) < len(seeds):
+        raise InputError("-s: a seed is given twice, which would train the same agent twice.")
+    if not seeds:
+        return experiment
+    return with_value(experiment, ("config", "seed"), {"grid_search": list(seeds)})
 
 
 def check_trial_count(count: int) -> None:
@@ -85,12 +91,13 @@ def _combinations(tree: Any) -> Iterator[tuple[list[str], Any]]:
         trial, label = tree, []
         for (path, _), value in zip(grids, choice, strict=True):
             trial = with_value(trial, path, value)
-            label.append(_labelled(path, value))
+            label.append(labelled(path, value))
         for inner_label, inner in _combinations(trial):  # A chosen value may hold a grid itself.
             yield label + inner_label, inner
 
 
-def _labelled(path: Path, value: Any) -> str:
+def labelled(path: Path, value: Any) -> str:
+    """Return `key=value`, with the last key of `path`."""
     name = next((key for key in reversed(path) if isinstance(key, str)), "variant")
     return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
 
@@ -101,16 +108,16 @@ def _draws(label: list[str], trial: Any) -> Iterator[tuple[list[str], Any]]:
         raise InputError(f"should hold indented 'key: value' lines, not {trial!r:.60}.")
     trial = _with_first_values(trial)
     count = unquoted(trial.get("num_samples", 1))
-    if not any(_ranges(trial.get("config"), ("config",))) or not _is_count(count):
+    if not any(ranges_in(trial.get("config"), ("config",))) or not _is_count(count):
         yield label, trial  # Validation explains what is wrong with the count.
         return
     for number in range(int(count)):
         drawn, parts = trial | {"num_samples": 1}, []
-        while found := next(_ranges(drawn["config"], ("config",)), None):
+        while found := next(ranges_in(drawn["config"], ("config",)), None):
             path, values = found
             value = values.draw(random.Random(f"{trial.get('search_seed', 0)} {number} {path}"))
             drawn = with_value(drawn, path, value)
-            parts.append(_labelled(path, value))
+            parts.append(labelled(path, value))
         yield [*label, *parts, f"sample={number}"], drawn
 
 
@@ -128,7 +135,8 @@ def _with_first_values(trial: dict[str, Any]) -> dict[str, Any]:
     return trial | {"config": config | {k: v for k, v in ranges.items() if k not in config}}
 
 
-def _ranges(tree: Any, path: Path) -> Iterator[tuple[Path, Range]]:
+def ranges_in(tree: Any, path: Path) -> Iterator[tuple[Path, Range]]:
+    """Yield each range below `tree`, which is at `path`, with its own path."""
     with located(".".join(map(str, path))):
         is_section = path[-1] in ("config", "env_config", "custom_model_config")
         values = None if is_section else Range.of(tree)
@@ -136,7 +144,7 @@ def _ranges(tree: Any, path: Path) -> Iterator[tuple[Path, Range]]:
         yield path, values
     elif isinstance(tree, dict | list):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _ranges(value, (*path, key))
+            yield from ranges_in(value, (*path, key))
 
 
 def _grids(tree: Any, path: Path) -> Iterator[tuple[Path, list[Any]]]:

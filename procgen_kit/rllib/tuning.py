@@ -103,8 +103,12 @@ def run_trials(
     display: ProgressDisplay,
     tracker: Tracker,
     signals: Signals,
+    scheduler: object = None,
 ) -> dict[Path, str]:
-    """Trains those that are not finished, and returns the error of each that failed."""
+    """Train the unfinished runs, and return the error of each that failed.
+
+    `scheduler` is one of Tune's, for runs that name none themselves.
+    """
     silence_ray()
     launch = f"procgen-kit-{secrets.token_hex(8)}"
     observer = _Observer(display, tracker, signals, launch)
@@ -140,7 +144,7 @@ def run_trials(
         with contextlib.suppress(_WoundDownError), mock.patch.object(usage, "tag_callbacks"):
             tune.run(
                 experiments,
-                scheduler=scheduler_for(sweep, display.tell),
+                scheduler=scheduler or scheduler_for(sweep, display.tell),
                 callbacks=[observer],
                 verbose=0,
                 raise_on_failed_trial=False,

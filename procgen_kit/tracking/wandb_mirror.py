@@ -68,7 +68,7 @@ class WandbRun:
         import wandb
 
         entity, _, project = project.rpartition("/")
-        self.client = wandb.init(
+        client = wandb.init(
             entity=entity or None,
             project=project,
             dir=root,
@@ -80,11 +80,12 @@ class WandbRun:
             settings=wandb.Settings(**_SETTINGS),  # type: ignore[arg-type, unused-ignore]
         )
         config = {k: redact(v) if isinstance(v, str) else v for k, v in self.parameters.items()}
-        self.client.config.update(config | {"experiment": self.experiment}, allow_val_change=True)
-        self.client.define_metric("*", step_metric=_STEPS)
-        self.sent, self.offset, self.last_line = self.client.starting_step - 1, 0, b""
-        if self.client.offline and (marker := self._offline_marker(root)).exists():
+        client.config.update(config | {"experiment": self.experiment}, allow_val_change=True)
+        client.define_metric("*", step_metric=_STEPS)
+        self.sent, self.offset, self.last_line = client.step - 1, 0, b""
+        if client.offline and (marker := self._offline_marker(root)).exists():
             self.sent = json.loads(marker.read_text())
+        self.client = client
 
     def _new_results(self) -> list[dict[str, Any]]:
         if not (file := Path(self.folder, RESULTS)).exists():

@@ -76,6 +76,8 @@ class Trainer:
     ) -> None:
         requested, objects = trial_from_python(experiment, overrides or {}, seed)
         require_no_ray(requested)
+        if requested.experiment.search:
+            raise InputError("search: a Trainer runs one trial. Use `procgen-kit train`.")
         project = wandb_project(wandb)
         root = None if local_dir is None else os.fspath(local_dir)
         destination = Destination(root, upload_dir, resume, False)
@@ -308,8 +310,8 @@ class Trainer:
             self.loop.load_snapshot(checkpoint.snapshot())
 
 
-def require_no_ray(trial: Trial) -> None:
-    """Raise an InputError that names whatever in `trial` cannot run in one process."""
+def reasons_for_ray(trial: Trial) -> list[str]:
+    """Return whatever in `trial` cannot run in one process."""
     config = trial.config
     needs = {
         f"run: {trial.experiment.run} is RLlib's own algorithm": config.is_stock,
@@ -317,7 +319,12 @@ def require_no_ray(trial: Trial) -> None:
         "config.num_env_runners is not 0": config.num_env_runners,
         "config.num_learners is not 0": getattr(config, "num_learners", 0),
     }
-    if causes := [cause for cause, holds in needs.items() if holds]:
+    return [cause for cause, holds in needs.items() if holds]
+
+
+def require_no_ray(trial: Trial) -> None:
+    """Raise an InputError that names whatever in `trial` cannot run in one process."""
+    if causes := reasons_for_ray(trial):
         raise InputError(
             f"{trial.name}: {', and '.join(causes)}, which needs Ray. Change that, or run"
             " `procgen-kit train` without --in-process."
