@@ -105,7 +105,7 @@ def test_asha_judges_a_trial_by_its_mean_normalised_return(tmp_path):
     options = parse_scheduler({"type": "asha", "grace_period": 10, "reduction_factor": 2})
     asha = SearchASHA(options, 100, trials, Objective("episode_reward_mean", games))
     reports = [("c1", 5), ("b1", 14), ("c1", 5), ("b2", 0), ("c2", 10)]
-    verdicts = [asha.loses(str(tmp_path / name), result(score)) for name, score in reports]
+    verdicts = [asha._loses(str(tmp_path / name), result(score)) for name, score in reports]
     assert verdicts == [False, True, True, False, False]
 
 
@@ -140,7 +140,6 @@ class CustomCallbacks(Callbacks):
 @pytest.mark.parametrize(
     ("top", "config", "message"),
     [
-        ({}, {}, "needs a range"),
         ({"search": "hyperopt"}, RANGES, "search.type"),
         ({"num_samples": 1}, {"gamma": {"uniform": [0, 1.01]}}, "config.gamma"),
         ({}, {"lr": {"choice": [0.1, {"uniform": [0.1, 1]}]}}, "no range inside a choice"),
@@ -150,6 +149,11 @@ class CustomCallbacks(Callbacks):
 def test_a_bad_search_is_refused_when_it_is_loaded(tmp_path, top, config, message):
     with pytest.raises(InputError, match=message):
         load_trials(search_file(tmp_path, top, **config))
+
+
+def test_a_search_without_a_range_is_refused_before_training(cli, tmp_path):
+    command = ("train", "-f", search_file(tmp_path), "--in-process", "--local-dir", tmp_path)
+    assert "needs a range" in cli(*command, status=2).stderr
 
 
 def test_returns_without_a_score_range_are_not_averaged_over_games():

@@ -12,7 +12,7 @@ from procgen_kit.cli.launch import Launch
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.loading import LOCATION_KEYS, LoadedTrial, resolve_document
 from procgen_kit.experiment.scheduler import Asha
-from procgen_kit.experiment.search_space import dotted, parse_search
+from procgen_kit.experiment.search_space import NO_RANGE, dotted, parse_search
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import labelled
 from procgen_kit.experiment.yaml_text import dump_yaml
@@ -33,6 +33,8 @@ class SearchLoop:
         options = parse_search(first.experiment.search)
         if not (options and isinstance(first, LoadedTrial) and first.space):
             raise InputError("search: is only for `procgen-kit train`.")
+        if not first.space.ranges:
+            raise InputError(NO_RANGE)
         if any(trial.name != first.name for trial in requested):
             raise InputError("search: should be in a file of its own, with no other experiment.")
         if not importlib.util.find_spec("optuna"):

@@ -11,7 +11,7 @@ from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError, collecting_notices, located, suggest
 from procgen_kit.experiment import variants
 from procgen_kit.experiment.model_section import ModelSection
-from procgen_kit.experiment.search_space import SearchSpace
+from procgen_kit.experiment.search_space import NO_RANGE, SearchSpace
 from procgen_kit.experiment.sweeps import check_sweep
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
@@ -110,6 +110,8 @@ def resolve_document(
         )
         if name in spaces:
             trial = replace(trial, space=spaces[name])
+            if not spaces[name].ranges:  # What `check` prints has none, and must load again.
+                trial = trial.with_config(NO_RANGE)
         variants.check_trial_count(len(trials) + trial.experiment.num_samples)
         trials += _repeated(trial)
     for name in document:
@@ -117,7 +119,7 @@ def resolve_document(
             check_sweep(own := [trial for trial in trials if trial.name == name])
             if name in spaces:
                 _check_space(name, spaces[name])
-        if len(own) == 1 and own[0].scheduler:
+        if len(own) == 1 and own[0].scheduler and NO_RANGE not in own[0].notices:
             trials[trials.index(own[0])] = own[0].with_config(_SINGLE_TRIAL)
     return trials
 
@@ -126,7 +128,7 @@ def _check_space(name: str, space: SearchSpace) -> None:
     """Refuse a range whose bounds or choices are invalid before a search reaches them."""
     space.check()
     extremes = [each.extremes for each in space.ranges.values()]
-    for number in range(max(map(len, extremes))):
+    for number in range(max(map(len, extremes), default=0)):
         experiment = space.at([values[number % len(values)] for values in extremes])
         _resolve(name, translate(variants.expand(experiment, [])[0][1], is_from_2020(experiment)))
 

@@ -12,6 +12,7 @@ from procgen_kit.experiment.ranges import Range
 from procgen_kit.experiment.stop import check_result_key
 from procgen_kit.options import Options, as_mapping, parse_options
 
+NO_RANGE = "search: needs a range in config, as in lr: {loguniform: [1e-5, 1e-2]}."
 _SEARCH_KEYS = ("search", "scheduler", "num_samples", "search_seed")
 
 
@@ -52,8 +53,6 @@ class SearchSpace:
         return int(float(self.written.get("num_samples", 1)))
 
     def check(self) -> None:
-        if not self.ranges:
-            raise InputError("search: needs a range in config, as in lr: {loguniform: [1e-5, 1]}.")
         if isinstance(self.written.get("num_samples"), dict):
             raise InputError("num_samples: should be one number in a search.")
         for path, each in self.ranges.items():

@@ -43,7 +43,7 @@ class _GentleASHA(ASHAScheduler):
             reduction_factor=options.reduction_factor,
         )
 
-    def loses(self, folder: str, result: dict[str, Any]) -> bool:
+    def _loses(self, folder: str, result: dict[str, Any]) -> bool:
         """Take a run's flattened result, and return whether the run should stop."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class _GentleASHA(ASHAScheduler):
         return bool(verdict == TrialScheduler.STOP)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
-        if self.loses(trial.config["folder"], result):
+        if self._loses(trial.config["folder"], result):
             trial.temporary_state.ray_actor.stop_by_scheduler.remote()
         return TrialScheduler.CONTINUE
 
@@ -76,9 +76,9 @@ class RunASHA(_GentleASHA):
             reached = run.resumes.description.result["training_iteration"] if run.resumes else 0
             for result in read_results(run.folder):
                 if run.is_finished or result["training_iteration"] <= reached:
-                    self.loses(str(run.folder), flattened(result, "/"))
+                    self._loses(str(run.folder), flattened(result, "/"))
 
-    def loses(self, folder: str, result: dict[str, Any]) -> bool:
+    def _loses(self, folder: str, result: dict[str, Any]) -> bool:
         has_score = result.get(self._metric) is not None  # Not until an episode has ended.
         return has_score and self._is_below_cutoff(folder, result)
 
@@ -105,12 +105,12 @@ class SearchASHA(_GentleASHA):
             self._add(name := str(next(iter(runs))))
             for folder in runs:
                 for result in read_results(folder):
-                    self.loses(str(folder), flattened(result, "/"))
+                    self._loses(str(folder), flattened(result, "/"))
                     if result["stop_reason"] == BY_SCHEDULER:
                         stopped.add(name)
         self._losers = stopped  # The replay's order may differ, so its verdicts do not count.
 
-    def loses(self, folder: str, result: dict[str, Any]) -> bool:
+    def _loses(self, folder: str, result: dict[str, Any]) -> bool:
         siblings = self._siblings[folder]
         if (score := self._objective.score(self._runs[folder], result)) is not None:
             self._curves[folder].append((result[self._time_attr], score))
