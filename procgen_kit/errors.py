@@ -1,7 +1,9 @@
 """What the command line shows as a message, without a traceback: errors and notices."""
 
 import difflib
+import functools
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -69,6 +71,30 @@ def describe(error: BaseException) -> str:
         if file.is_absolute() and not file.is_relative_to(engine) and "lib" not in file.parts:
             return f"{summary} ({file}, line {frame.lineno})"
     return summary
+
+
+def short_traceback(error: BaseException) -> str:
+    """Return the last few frames outside the engine and installed packages, and the message."""
+    hidden = [Path(__file__).parent, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, hidden))]
+    lines = traceback.format_list((own or frames)[-4:]) + traceback.format_exception_only(error)
+    return "".join(lines).rstrip()
+
+
+@contextmanager
+def skipping_breakpoints() -> Iterator[None]:
+    """Make `breakpoint()` print a notice, once, where no debugger can open."""
+    before, sys.breakpointhook = sys.breakpointhook, lambda *_, **__: _note_breakpoint()
+    try:
+        yield
+    finally:
+        sys.breakpointhook = before
+
+
+@functools.cache
+def _note_breakpoint() -> None:
+    print_notice("breakpoint() is skipped here. It opens under `train --in-process`.")
 
 
 def report(error: BaseException) -> str:

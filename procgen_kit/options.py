@@ -35,6 +35,16 @@ class Added:
     """The value, as JSON, that a stored experiment without the key ran with."""
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """Marks an option that gives stored weights their meaning, so that `restore` cannot change it.
+
+    It covers all the keys of a section, except those that are marked `Fixed(False)`.
+    """
+
+    is_fixed: bool = True
+
+
 class Options(BaseModel):
     """The keys that one part of an experiment file accepts. Any other key is an error."""
 
@@ -87,6 +97,7 @@ def is_open(options: type[Options]) -> bool:
     return options.model_config.get("extra") == "allow"
 
 
+MarkT = TypeVar("MarkT")
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
@@ -97,11 +108,23 @@ def option_names(options: type[Options]) -> list[str]:
 
 def added_options(options: type[Options]) -> dict[str, Any]:
     """Return the keys that are marked as `Added`, each with its earlier value."""
+    return {key: mark.before for key, mark in _marks(options, Added).items()}
+
+
+def fixed_options(options: type[Options], is_fixed: bool = True) -> list[str]:
+    """Return the keys that are marked as `Fixed(is_fixed)`."""
+    return [key for key, mark in _marks(options, Fixed).items() if mark.is_fixed == is_fixed]
+
+
+def _marks(options: type[Options], kind: type[MarkT]) -> dict[str, MarkT]:
+    """Return each key's mark. A field that is declared again without one keeps its base's."""
     return {
-        field.alias or name: mark.before
-        for name, field in options.model_fields.items()
+        field.alias or name: mark
+        for base in reversed(options.__mro__)
+        if issubclass(base, Options)
+        for name, field in base.model_fields.items()
         for mark in field.metadata
-        if isinstance(mark, Added)
+        if isinstance(mark, kind)
     }
 
 

@@ -28,7 +28,7 @@ def impala_problem():
     return loop.policy, loop.algorithm.loss, data, torch.randperm(50)
 
 
-def test_micro_batches_and_lanes_leave_the_gradient_as_it_is():
+def test_micro_batches_and_threads_leave_the_gradient_as_it_is():
     policy, loss, data, rows = impala_problem()
     parameters = list(policy.parameters())
     whole, report = loss(policy, data)
@@ -37,24 +37,6 @@ def test_micro_batches_and_lanes_leave_the_gradient_as_it_is():
         found, means = gradients.compute(policy, parameters, loss, data, rows, plan)
         torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
         torch.testing.assert_close(means["vf_loss"], report["vf_loss"])
-
-
-def test_the_plan_suits_the_network(monkeypatch):
-    monkeypatch.setattr(cpu, "_threads", 2)
-
-    def plan(*layers):
-        def loss(module, samples):
-            return module(samples).mean(), {}
-
-        network = nn.Sequential(nn.Conv2d(3, 16, 3), *layers, nn.ReLU())
-        return gradients.make_plan(
-            network, loss, torch.zeros(512, 3, 64, 64), torch.arange(512), None
-        )
-
-    assert plan().lanes == 2
-    assert plan().micro_batch_size < 512
-    assert plan(nn.Dropout()).lanes == 1
-    assert plan(nn.BatchNorm2d(16)) == gradients.Plan(512, 1)
 
 
 def test_an_interruption_ends_an_update_before_its_next_step():

@@ -20,7 +20,7 @@ def check(file: Path, overrides: Sequence[str], seeds: Sequence[int], as_json: b
         output.notice(text)
     requested = load_trials(file, overrides, seeds)
     with located(file):
-        trials = prepare(requested, this_machine())
+        trials = prepare(requested, this_machine(), with_update=True)
         for trial in trials:
             checkpoint_to_restore(trial, output.notice)
     if as_json:

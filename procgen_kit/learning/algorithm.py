@@ -11,12 +11,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 from procgen_kit import cpu
+from procgen_kit.errors import InputError
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
 from procgen_kit.learning.devices import has_bfloat16, speed_up
 from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler, clipped
 from procgen_kit.learning.optimizer import Optimizer
+from procgen_kit.learning.parts import named_parts
 from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.learning.schedules import Plateau, value_at
 from procgen_kit.trees import take
@@ -40,9 +42,10 @@ def speed_up_for(
 class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     """The engine samples with the policy, hands each batch to `learn`, and saves the state.
 
-    Each attribute that has `state_dict` and `load_state_dict` is saved in checkpoints. Name any
-    other attribute that changes during training in `saved_attributes`. It may hold tensors, arrays,
-    plain values, the workspace's own classes and those given to `register_saved_types`.
+    Each attribute that has `state_dict` and `load_state_dict` is saved in checkpoints, also within
+    a list or dict. Name any other attribute that changes during training in `saved_attributes`. It
+    may hold tensors, arrays, plain values, the workspace's own classes and those given to
+    `register_saved_types`.
     Those also named in `buffer_attributes` are compressed, and `checkpoint_buffers` can drop them.
     """
 
@@ -56,7 +59,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         self.device = device
         self.timesteps = 0
         """Game steps played before the batch in hand. Schedules follow this."""
-        self._share_spent = 0.0
+        self._progress = 0.0
+        """How far the run is towards its `stop`, from 0 to 1."""
+        self._updates_seen = 0
         self._timings: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
 
     @property
@@ -104,14 +109,58 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         return speeds
 
     def _parts(self, kind: type[PartT]) -> dict[str, PartT]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, kind)}
+        return dict(named_parts(vars(self), kind))
 
     def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
         self.timesteps = timesteps
-        return self.learn(batch.to(self.device))
+        metrics = self.learn(batch.to(self.device))
+        self._updates_seen += 1
+        is_due = self._updates_seen.bit_count() == 1  # At updates 1, 2, 4 and so on.
+        if is_due or any(each._reached for each in self._parts(Optimizer).values()):
+            self._require_optimizers()
+        return metrics
+
+    def _require_optimizers(self) -> None:
+        """Raise an InputError for a parameter that gets gradients but is in no optimiser."""
+        parts = self._parts(object)
+        helpers = {name: getattr(part, "__dict__", {}) for name, part in parts.items()}
+        parts |= named_parts(helpers, object)  # Such as a component, with networks of its own.
+        ours = [p for p in parts.values() if isinstance(p, Optimizer)]
+        groups = [
+            group
+            for part in parts.values()
+            if isinstance(part, torch.optim.Optimizer)
+            for group in part.param_groups
+        ]
+        trained = {p for each in ours for p in each._parameters}
+        trained |= {p for group in groups for p in group["params"]}
+        reached = {p for each in ours for p in each._reached}
+        for each in ours:
+            each._reached.clear()
+        for name, part in parts.items():
+            own = part.named_parameters(name) if isinstance(part, torch.nn.Module) else [(name, part)]
+            for path, parameter in own:
+                if not isinstance(parameter, torch.nn.Parameter) or parameter in trained:
+                    continue
+                if parameter in reached or (groups and parameter.grad is not None):
+                    raise InputError(
+                        f"{type(self).__name__}: `{name}` gets gradients, but no optimiser has"
+                        f" {path}, so it would never learn. Put it in the module of an Optimizer,"
+                        " or freeze it with requires_grad_(False)."
+                    )
 
     def _stateful_parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
+        """Return the parts with a state dict, less those in containers that are saved elsewhere."""
+        parts = {n: p for n, p in self._parts(object).items() if hasattr(p, "load_state_dict")}
+        found = {name: part for name, part in parts.items() if "." not in name}
+        networks = torch.nn.ModuleList(p for p in found.values() if isinstance(p, torch.nn.Module))
+        covered = {id(part) for part in (*found.values(), *networks.modules())}
+        whole = ("_filters", *self.saved_attributes, *self.buffer_attributes)
+        return found | {
+            name: part
+            for name, part in parts.items()
+            if id(part) not in covered and name.partition(".")[0] not in whole
+        }
 
     def _saved(self, names: Iterable[str]) -> dict[str, Any]:
         parts = self._stateful_parts()
@@ -127,11 +176,20 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _buffers(self) -> dict[str, Any]:
         return self._saved(self.buffer_attributes)
 
+    def _unclaimed(self, state: dict[str, Any]) -> list[str]:
+        """Return the keys of a stored state that belong to no attribute of this algorithm."""
+        known = {*self._stateful_parts(), *self.saved_attributes, *self.buffer_attributes}
+        return [name for name in state if name not in known]
+
     def _restore(self, state: dict[str, Any]) -> None:
+        if unclaimed := self._unclaimed(state):
+            raise InputError(
+                f"the checkpoint holds state for {', '.join(unclaimed)}, which"
+                f" {type(self).__name__} does not have and would lose. Create it under that name in"
+                " __init__, or list it in saved_attributes."
+            )
         parts = self._stateful_parts()
         for name, value in state.items():
-            if name not in (*parts, *self.saved_attributes, *self.buffer_attributes):
-                continue  # A run that restores another may have turned that part off.
             if name in parts:
                 parts[name].load_state_dict(value)
             elif (
@@ -146,8 +204,8 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
 class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
     """Honours `LearningConfig`.
 
-    `learn` gets clipped and scaled rewards with any bonus, each `Optimizer` attribute follows its
-    `lr`, and the observation filters of all modules are kept up to date.
+    `learn` gets clipped and scaled rewards with any bonus, each `Optimizer` in an attribute, a list
+    or a dict follows its `lr`, and the observation filters of all modules are kept up to date.
     """
 
     config_class: ClassVar[type[SamplingConfig]] = LearningConfig
@@ -175,20 +233,20 @@ class LearningAlgorithm(Algorithm[LearningConfigT, PolicyT]):
 
     def _update(self, batch: Batch, timesteps: int) -> dict[str, float]:
         batch, config = batch.to(self.device), self.config
-        factor = self._plateau.factor * (1 - self._share_spent * (1 - config.lr_final_factor))
+        factor = self._plateau.factor * (1 - self._progress * (1 - config.lr_final_factor))
         for optimizer in self._parts(Optimizer).values():
             optimizer.lr = factor * value_at(optimizer._schedule, timesteps)
-        figures = {"lr": factor * value_at(config.lr, timesteps)}
+        metrics = {"lr": factor * value_at(config.lr, timesteps)}
         rewards = self._shape_rewards(batch)
         if self._curiosity and config.curiosity:
             bonus = self._curiosity.surprises(batch) * value_at(config.curiosity.coeff, timesteps)
-            rewards, figures["intrinsic_reward"] = rewards + bonus, float(bonus.mean())
+            rewards, metrics["intrinsic_reward"] = rewards + bonus, float(bonus.mean())
         shaped = batch if rewards is batch.rewards else replace(batch, rewards=rewards)
-        figures |= super()._update(shaped, timesteps)
+        metrics |= super()._update(shaped, timesteps)
         # Only now, so that a batch is learnt under the statistics with which it was played.
         for layer in self._filters if self.filters_follow_play() else ():
             layer.update(flatten_time(take(batch.observations, slice(-1))))
-        return figures
+        return metrics
 
     @functools.cached_property
     def _filters(self) -> list[ObservationNormalizer]:

@@ -130,7 +130,7 @@ class LearningConfig(SamplingConfig):
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
-    """The rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
+    """The learning rate, or a schedule: `[[step, value], ...]`, or `{cosine: [...]}` of those."""
     lr_final_factor: Annotated[Fraction, Added(before=1)] = 1
     """The rate falls in a straight line to this share of `lr` as the run nears its `stop`."""
     lr_on_plateau: PlateauOptions | None = None
@@ -144,7 +144,7 @@ class LearningConfig(SamplingConfig):
     grad_clip: PositiveFloat | None = None
     """The largest norm of the whole gradient."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """Samples per backward pass. It changes speed and memory, not the gradient."""
+    """Samples per backward pass, for a loss whose gradient that leaves unchanged."""
     observation_filter: Literal["NoFilter", "MeanStdFilter"] = "NoFilter"
     """`MeanStdFilter` standardises observations by their running mean and deviation."""
     clip_rewards: bool | PositiveFloat | None = None

@@ -2,7 +2,8 @@
 
 On a CPU, a whole minibatch of activations overflows the cache, and threads that share one
 convolution wait for each other. So the minibatch is cut into micro-batches, and each core works
-through its own *lane* of them. The sum is the same gradient, up to rounding.
+through its own share of them in a thread. For a loss that `planner` has cleared, the sum is the
+same gradient, up to rounding.
 """
 
 import copy
@@ -21,52 +22,59 @@ from procgen_kit.learning.devices import InBfloat16
 from procgen_kit.trees import Tree, take
 
 Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
-"""`loss(module, samples)` returns the mean loss over the samples, and means to report."""
+"""`loss(module, samples)` returns the loss, a scalar, and scalar metrics."""
 
 ERRORS = "errors"
 """A loss may report this for each sample, `[sample]`, instead of as a mean."""
 _ACTIVATION_BYTES = 40 << 20
 """A micro-batch keeps at most this much for its backward pass."""
-_BYTES_WORTH_A_LANE = 4 << 20
-_MOST_LANES = 8
-"""Beyond this the lanes would queue for Python's lock, so each gets more threads instead."""
+_BYTES_WORTH_A_THREAD = 4 << 20
+_MOST_THREADS = 8
+"""More would queue for Python's lock, so each gets more of torch's own threads instead."""
 
 
 @dataclass(frozen=True)
 class Plan:
     micro_batch_size: int
-    lanes: int
+    threads: int
+
+    def is_whole(self, count: int) -> bool:
+        """Whether `count` samples are computed in one piece."""
+        return self.threads == 1 and self.micro_batch_size >= count
 
 
-def make_plan(module: nn.Module, loss: Loss, data: Tree, rows: Tensor, size: int | None) -> Plan:
-    """Decided from sizes and never from timings, so that a seed always gives the same sums."""
-    for layer in module.modules():
-        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm or getattr(layer, "needs_whole_minibatch", False):
-            return Plan(size or len(rows), 1)  # Its samples depend on each other.
-    if rows.device.type != "cpu" or len(rows) < 4:
-        return Plan(size or len(rows), 1)
-    with torch.random.fork_rng(devices=[]):
-        before = torch.get_rng_state()
-        few, more = (_saved_bytes(module, loss, take(data, rows[:count])) for count in (2, 4))
-        # Lanes would draw from the one generator in no fixed order.
-        is_random = not torch.equal(before, torch.get_rng_state())
-    per_sample = max(1, (more - few) // 2)
-    lanes = min(cpu.threads(), _MOST_LANES, per_sample * len(rows) // _BYTES_WORTH_A_LANE)
-    fits = 1 << max(3, (_ACTIVATION_BYTES // per_sample).bit_length() - 1)
-    return Plan(size or fits, 1 if is_random else max(1, lanes))
+@dataclass(frozen=True)
+class Footprint:
+    bytes_per_sample: int
+    """What the backward pass keeps."""
+    is_random: bool
+
+
+def make_plan(footprint: Footprint, count: int, size: int | None) -> Plan:
+    """Plan for `count` samples from sizes, never timings, so that a seed gives the same sums."""
+    each = footprint.bytes_per_sample
+    threads = min(cpu.threads(), _MOST_THREADS, each * count // _BYTES_WORTH_A_THREAD)
+    fits = 1 << max(3, (_ACTIVATION_BYTES // each).bit_length() - 1)
+    # Threads would draw from the one generator in no fixed order.
+    return Plan(size or fits, 1 if footprint.is_random else max(1, threads))
 
 
 def compute(
-    module: nn.Module, parameters: list[Tensor], loss: Loss, data: Tree, rows: Tensor, plan: Plan
+    module: nn.Module,
+    parameters: list[Tensor],
+    loss: Loss,
+    data: Tree,
+    rows: Tensor,
+    plan: Plan,
+    reached: set[Tensor] | None = None,
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The gradient of `loss` over `data[rows]`, and the means that it reports."""
+    """Return the gradient of `loss` over `data[rows]`, and its metrics."""
 
-    def work(replica: nn.Module, lane: Tensor) -> tuple[list[Tensor], dict[str, Tensor]]:
+    def work(replica: nn.Module, share: Tensor) -> tuple[list[Tensor], dict[str, Tensor]]:
         total: tuple[list[Tensor], dict[str, Tensor]] | None = None
-        for piece in lane.tensor_split(-(-len(lane) // plan.micro_batch_size)):
+        for piece in share.tensor_split(-(-len(share) // plan.micro_batch_size)):
             gradients, report = of_whole(
-                replica, parameters, loss, take(data, piece), len(piece) / len(rows)
+                replica, parameters, loss, take(data, piece), len(piece) / len(rows), reached
             )
             total = _add(
                 total, (own(gradients, parameters) if total is None else gradients, report)
@@ -74,21 +82,31 @@ def compute(
         assert total is not None
         return total
 
-    lanes = rows.tensor_split(min(plan.lanes, len(rows)))
-    if len(lanes) == 1:
+    shares = rows.tensor_split(min(plan.threads, len(rows)))
+    if len(shares) == 1:
         return work(module, rows)
-    pool = _pool(plan.lanes, max(1, cpu.threads() // plan.lanes))
-    futures = [pool.submit(work, _replica(module), lane) for lane in lanes]
+    pool = _pool(plan.threads, max(1, cpu.threads() // plan.threads))
+    futures = [pool.submit(work, replica_of(module), share) for share in shares]
     wait(futures)
     return functools.reduce(_add, (future.result() for future in futures))
 
 
 def of_whole(
-    module: nn.Module, parameters: list[Tensor], loss: Loss, samples: Tree, share: float = 1
+    module: nn.Module,
+    parameters: list[Tensor],
+    loss: Loss,
+    samples: Tree,
+    share: float = 1,
+    reached: set[Tensor] | None = None,
 ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-    """In one piece, which is this share of the minibatch."""
+    """Return the gradient and metrics of one piece, weighted by its `share` of the minibatch.
+
+    Each tensor that the loss is differentiable in is added to `reached`, if that is given.
+    """
     interruption.check()
     value, report = loss(module, samples)
+    if reached is not None:
+        reached.update(_graph_leaves(value))
     report = {name: mean.detach() for name, mean in {"total_loss": value, **report}.items()}
     if share != 1:
         value = value * share
@@ -97,7 +115,7 @@ def of_whole(
 
 
 def own(gradients: Sequence[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    """Safe to change in place, and laid out as the parameters are.
+    """Return gradients that are safe to change in place, and laid out as the parameters are.
 
     Autograd may return a tensor in another layout, or the same memory twice.
     """
@@ -120,23 +138,21 @@ def _add(total: Any, part: Any) -> tuple[list[Tensor], dict[str, Tensor]]:
     }
 
 
-def _saved_bytes(module: nn.Module, loss: Loss, samples: Tree) -> int:
-    kept: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        kept[tensor.data_ptr()] = tensor
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss(module, samples)
-    return sum(tensor.nbytes for tensor in kept.values())
+def _graph_leaves(value: Tensor) -> list[Tensor]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [value.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def _replica(module: nn.Module) -> nn.Module:
-    """Shares the parameters, but not attributes that a forward pass may set."""
+def replica_of(module: nn.Module) -> nn.Module:
+    """Return a copy that shares the parameters, but not attributes that a forward pass may set."""
     replica = copy.copy(module)
     replica._modules = {
-        name: None if child is None else _replica(child) for name, child in module._modules.items()
+        name: None if child is None else replica_of(child) for name, child in module._modules.items()
     }
     if isinstance(forward := vars(module).get("forward"), InBfloat16):
         vars(replica)["forward"] = forward.for_replica(module, replica)
@@ -144,9 +160,9 @@ def _replica(module: nn.Module) -> nn.Module:
 
 
 @functools.cache
-def _pool(lanes: int, threads_each: int) -> ThreadPoolExecutor:
+def _pool(threads: int, threads_each: int) -> ThreadPoolExecutor:
     def limit_threads() -> None:
         torch.get_num_threads()  # A thread's first call resets its count, so make that call first.
         torch.set_num_threads(threads_each)
 
-    return ThreadPoolExecutor(lanes, "lane", limit_threads)
+    return ThreadPoolExecutor(threads, "gradient", limit_threads)

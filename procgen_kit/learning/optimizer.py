@@ -1,20 +1,42 @@
-"""Gradient steps: accumulation, clipping, Adam or Muon, and the means to report."""
+"""Gradient steps: accumulation, clipping, Adam or Muon, and the metrics to report.
+
+Clipping and AdamW call torch's kernels directly. On one CPU thread, a whole step of a 3x64 MLP on
+64 samples took 1.18 times as long with `clip_grad_norm_`, and 1.46 times with the fused
+`torch.optim.AdamW` as well, which also takes over a second to load (torch 2.13).
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from procgen_kit.interruption import Interrupted
 from procgen_kit.learning import gradients, muon, peers
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.devices import has_bfloat16
-from procgen_kit.learning.gradients import Loss, Plan
+from procgen_kit.learning.gradients import Loss
+from procgen_kit.learning.planner import Planner
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.trees import Tree, leaves
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 _BETA_1, _BETA_2 = 0.9, 0.999
+_limit: ContextVar[tuple[int, set[Planner]] | None] = ContextVar("limit", default=None)
+
+
+@contextmanager
+def step_limit(steps: int) -> Iterator[set[Planner]]:
+    """Interrupt an update once any loss has taken `steps`. Yields the planners of those that ran."""
+    stepped: set[Planner] = set()
+    token = _limit.set((steps, stepped))
+    try:
+        yield stepped
+    finally:
+        _limit.reset(token)
 
 
 class Optimizer:
@@ -35,7 +57,9 @@ class Optimizer:
         self._by_adam = [at for at, each in enumerate(self._parameters) if each not in for_muon]
         self._layers = list(module.modules())
         self._has_own_train = any(type(each).train is not nn.Module.train for each in self._layers)
-        self._plans: dict[tuple[Any, int], Plan] = {}
+        self._planners: dict[Any, Planner] = {}
+        self._reached: set[Tensor] = set()
+        """What its losses were found to be differentiable in, until the algorithm has looked."""
         self._reports: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._schedule = config.lr if lr is None else lr
         self.lr = 0.0 if lr is None else value_at(lr, 0)
@@ -43,9 +67,9 @@ class Optimizer:
     def step(self, loss: Loss, data: Tree, rows: Tensor | None = None) -> Tensor | None:
         """Take one step down `loss(module, samples)`, over these rows of `data`, or all of it.
 
-        `loss` may be called on any part of the rows, and on several parts at once. So it must be a
-        mean over its samples, use the module that it is handed, and change nothing. If it reports
-        `errors`, one for each sample, those are returned.
+        `loss` returns a scalar and a dict of scalar metrics. It is called once, on all the rows,
+        unless it is marked with `independent_samples`. If its metrics include `errors`, `[sample]`,
+        those are returned.
         """
         self._set_training(True)
         try:
@@ -69,18 +93,26 @@ class Optimizer:
                 vars(layer)["training"] = mode
 
     def _gradient(self, loss: Loss, data: Tree, rows: Tensor | None) -> peers.Sums:
-        def compute(share: Tensor) -> peers.Sums:
-            plan = self._plan(loss, data, share)
-            if share is everything and plan.lanes == 1 and plan.micro_batch_size >= len(share):
-                sums, report = gradients.of_whole(self._module, self._parameters, loss, data)
-                return gradients.own(sums, self._parameters), report
-            return gradients.compute(self._module, self._parameters, loss, data, share, plan)
-
+        module, parameters, planner = self._module, self._parameters, self._planner(loss)
         everything = None
         if rows is None:
             first = leaves(data)[0]
             rows = everything = torch.arange(len(first), device=first.device)
-        return peers.shared_out(compute, rows)
+        if limit := _limit.get():
+            if planner.steps >= limit[0]:
+                raise Interrupted
+            limit[1].add(planner)
+        planner.begin_step(loss, data, rows)
+        reached = self._reached if planner.is_review_due else None
+
+        def compute(share: Tensor) -> peers.Sums:
+            plan = planner.plan(len(share))
+            if share is everything and plan.is_whole(len(share)):
+                sums, report = gradients.of_whole(module, parameters, loss, data, 1, reached)
+                return gradients.own(sums, parameters), report
+            return gradients.compute(module, parameters, loss, data, share, plan, reached)
+
+        return peers.shared_out(compute, rows, may_split=not planner.obstacle)
 
     @torch.no_grad()
     def _apply_gradients(self, sums: list[Tensor]) -> None:
@@ -93,7 +125,7 @@ class Optimizer:
             parameter.grad = gradient
 
     def _adam(self, sums: list[Tensor]) -> None:
-        """Call the fused AdamW kernel: torch.optim takes seconds to load, and is slow to call."""
+        """Take one step of AdamW, with torch's fused kernel."""
         parameters, sums, first, second, steps = (
             [each[at] for at in self._by_adam]
             for each in (self._parameters, sums, self._first, self._second, self._steps)
@@ -136,10 +168,9 @@ class Optimizer:
             for name, saved in state["state"].get(at, {}).items():
                 own[name].copy_(saved)
 
-    def _plan(self, loss: Loss, data: Tree, rows: Tensor) -> Plan:
-        key = (getattr(loss, "__qualname__", None), len(rows))
-        if key not in self._plans:
-            size = self._config.micro_batch_size
-            fixed = None if size == "auto" else size
-            self._plans[key] = gradients.make_plan(self._module, loss, data, rows, fixed)
-        return self._plans[key]
+    def _planner(self, loss: Loss) -> Planner:
+        key = tuple(getattr(loss, name, None) for name in ("__code__", "__qualname__"))
+        key += (type(getattr(loss, "__self__", loss)),)
+        if key not in self._planners:
+            self._planners[key] = Planner(self._module, self._parameters, self._config)
+        return self._planners[key]

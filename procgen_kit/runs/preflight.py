@@ -16,28 +16,25 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.replay.config import OffPolicyConfig
+from procgen_kit.runs.trial_update import try_update
 from procgen_kit.trees import leaves, to_tensors
 
 _BYTES_BESIDE_AN_OBSERVATION = 64
-_SHAPING_KEYS = {"env_config", "model", "observation_filter", "preprocessor", "temperature"}
-_SHAPING_KEYS |= {"curiosity", "hindsight", "level_replay", "augmentations", "env_subprocesses"}
-_SHAPING_KEYS |= {"policies", "evaluation_config", "opponent", "player", "cuda_graphs"}
-_SHAPING_KEYS |= {"input", "held_out", "horizon", "encoder_from", "policy_from"}
-_SHAPING_KEYS |= {"reward_uses_actions", "normalize_actions", "clip_actions", "input_memory_gb"}
-_SHAPING_KEYS |= {"allow_jpeg_input"}
 
 
-def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
-    """The trials, tried out and fitted to the machine."""
+def prepare(trials: Sequence[Trial], machine: Machine, with_update: bool = False) -> list[Trial]:
+    """Return the trials, tried out and fitted to the machine. `with_update` also learns a little."""
     load_callbacks()
     tried: dict[str, tuple[tuple[int, int], list[str]]] = {}
     prepared = []
     for trial in trials:
-        keys = None if trial.config.is_stock else _SHAPING_KEYS  # RLlib checks the rest only here.
-        parts = trial.config.model_dump(mode="json", include=keys, exclude={"seed"})
-        kind = json.dumps([trial.experiment.run, trial.experiment.env, parts])
+        kind = _kind(trial)
         with located(trial.name):
-            if kind not in tried:
+            if getattr(trial.config, "temperature", 1) != 1:
+                raise InputError(
+                    "config.temperature: is for rollout. Put it under evaluation_config."
+                )
+            if is_new := kind not in tried:
                 with collecting_notices() as notices:
                     tried[kind] = _try_out(trial), notices
             sizes, notices = tried[kind]
@@ -46,7 +43,19 @@ def prepare(trials: Sequence[Trial], machine: Machine) -> list[Trial]:
             ready = with_reference_returns(trial).with_config(*notices, *starts, **sources)
             prepared.append(fit(ready, machine))
             _check_memory(prepared[-1], *sizes, machine)
+            if with_update and is_new and not trial.config.is_stock:
+                with collecting_notices() as notices:
+                    try_update(prepared[-1])
+                prepared[-1] = prepared[-1].with_config(*notices)
     return prepared
+
+
+def _kind(trial: Trial) -> str:
+    """Return a key that is shared by trials which differ only in seeds and nonzero coefficients."""
+    config = trial.config.model_dump(mode="json", exclude={"seed"})
+    if not trial.config.is_stock:  # RLlib checks its values only when it is built.
+        config = {k: bool(v) if isinstance(v, float) else v for k, v in config.items()}
+    return json.dumps([trial.experiment.run, trial.experiment.env, config])
 
 
 def _check_memory(trial: Trial, observation_bytes: int, frames: int, machine: Machine) -> None:
@@ -70,9 +79,7 @@ def _check_memory(trial: Trial, observation_bytes: int, frames: int, machine: Ma
 
 
 def _try_out(trial: Trial) -> tuple[int, int]:
-    """Returns the size of an observation in bytes, and how many frames are stacked in it."""
-    if getattr(trial.config, "temperature", 1) != 1:
-        raise InputError("config.temperature: is for rollout. Put it under evaluation_config.")
+    """Return the size of an observation in bytes, and how many frames are stacked in it."""
     part = f"the env '{trial.experiment.env}' cannot be made"
     try:
         with closing(trial.make_env([0])) as env, torch.no_grad():

@@ -15,6 +15,7 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, describe, located
 from procgen_kit.evaluation.rollout import Rollout
+from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.stored import (
     Settings,
@@ -26,26 +27,13 @@ from procgen_kit.experiment.stored import (
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.learning.policy import Policy
+from procgen_kit.options import fixed_options
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.trees import to_tensors, tree_map
 
 _CPU = torch.device("cpu")
-_FIXED_KEYS = (
-    # The networks.
-    *("model", "hiddens", "dueling", "noisy", "twin_q", "residual", "memory_size", "num_layers"),
-    *("num_heads", "context_length", "gate_bias", "mixing_embed_dim", "embedding_size"),
-    *("latent_size", "ensemble_size", "dynamics_hiddens", "policies", "num_policies"),
-    *("q_model_config", "policy_model_config", "model_size", "use_recurrent_policy"),
-    # Their inputs.
-    *("observation_filter", "preprocessor", "agent_ids", "reward_uses_actions", "policy_spacing"),
-    *("env_config.num_frames", "env_config.frame_difference"),
-    # Their outputs: what an action does, and the unit of a value.
-    *("normalize_actions", "env_config.reduced_actions", "num_atoms", "v_min", "v_max"),
-    *("value_rescaling", "normalize_values", "normalize_rewards", "clip_rewards"),
-)
-"""The keys of `config` that give the stored weights their meaning."""
-_FREE_MODEL_KEYS = ("model.max_seq_len", "model.custom_model_config.dropout")
 
 
 @dataclass(frozen=True)
@@ -80,7 +68,7 @@ def plan_restore(trial: Trial, warn: Warn, may_be_finished: bool = False) -> Res
         settings = {
             path: value
             for path, value in stored_defaults(trial, stored, given_then).items()
-            if path[0] == "config" and _is_fixed(".".join(path[1:]), fixed, free=())
+            if path[0] == "config" and _is_fixed(".".join(path[1:]), fixed)
         }
         try:
             trial = with_settings(trial, settings)
@@ -101,9 +89,8 @@ def _stored(source: Checkpoint, trial: Trial) -> Trial:
     if experiment["env"] != trial.experiment.env:
         own = trial.config.env_config
         theirs = experiment["config"]["env_config"]
-        env_config = own | {
-            k: theirs[k] for k in own.keys() & theirs if f"env_config.{k}" in _FIXED_KEYS
-        }
+        fixed = fixed_options(find_env(trial.experiment.env).options)
+        env_config = own | {key: theirs[key] for key in fixed if key in theirs}
         config = experiment["config"] | {"env_config": env_config, "evaluation_config": {}}
         experiment = experiment | {"env": trial.experiment.env, "config": config}
     return stored_trial(source.description.name, experiment)
@@ -111,7 +98,8 @@ def _stored(source: Checkpoint, trial: Trial) -> Trial:
 
 def _fixed_keys(stored: Trial, trial: Trial, source: Checkpoint) -> list[str]:
     """List the keys that must not change, with those of the parts that both runs have."""
-    keys, configs = list(_FIXED_KEYS), (stored.config, trial.config)
+    keys, configs = fixed_options(type(trial.config)), (stored.config, trial.config)
+    keys += [f"env_config.{key}" for key in fixed_options(find_env(trial.experiment.env).options)]
     if BUFFERS in source.description.sha256:
         keys.append("replay_buffer_config.capacity")
     if all(getattr(config, "curiosity", None) for config in configs):
@@ -123,15 +111,24 @@ def _fixed_keys(stored: Trial, trial: Trial, source: Checkpoint) -> list[str]:
     return keys
 
 
-def _is_fixed(key: str, fixed: list[str], free: tuple[str, ...] = _FREE_MODEL_KEYS) -> bool:
-    return key not in free and any(f"{key}.".startswith(f"{each}.") for each in fixed)
+def _free_model_keys(trial: Trial) -> list[str]:
+    """List the keys under `model` that may change all the same."""
+    keys = [f"model.{key}" for key in fixed_options(ModelSection, False)]
+    if "custom_model_config" in (model := getattr(trial.config, "model", {})):
+        options = registry.require("models", model["custom_model"] or "default").options
+        keys += [f"model.custom_model_config.{key}" for key in fixed_options(options, False)]
+    return keys
+
+
+def _is_fixed(key: str, fixed: list[str]) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") for each in fixed)
 
 
 def _changes(stored: Trial, trial: Trial, fixed: list[str]) -> list[str]:
     old, new = _flat_config(stored), _flat_config(trial)
     return [
         f"config.{key}: was {old.get(key)!r}, is now {new.get(key)!r}"
-        for key in sorted(old.keys() | new.keys())
+        for key in sorted((old.keys() | new.keys()) - set(_free_model_keys(trial)))
         if _is_fixed(key, fixed) and (old.get(key) or None) != (new.get(key) or None)
     ]
 
@@ -158,7 +155,12 @@ def _try_loading(source: Checkpoint, stored: Trial, trial: Trial) -> None:
             then, now = (_policy(each, weights, env) for each in (stored, trial))
             is_same = _are_equal(_activations(then, env), _activations(now, env))
             algorithm = trial.algorithm(trial.config, now, _CPU)
-            algorithm._restore(snapshot.state["algorithm"] | snapshot.buffers)
+            state = snapshot.state["algorithm"] | snapshot.buffers
+            if unused := algorithm._unclaimed(state):
+                # Drop only the state of parts that the stored settings had and these turn off.
+                lost = stored.algorithm(stored.config, then, _CPU)._unclaimed(state)
+                state = {k: v for k, v in state.items() if k in lost or k not in unused}
+            algorithm._restore(state)
         except Exception as error:
             raise _misfit(source, f"{' '.join(describe(error).split()):.400}") from None
     if not is_same:

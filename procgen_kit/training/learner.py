@@ -1,6 +1,8 @@
 """A policy and the algorithm that updates it, in one process."""
 
+import contextlib
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
@@ -9,7 +11,7 @@ from gymnasium import Space
 
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
-from procgen_kit.errors import RunError
+from procgen_kit.errors import RunError, print_notice, skipping_breakpoints
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.batch import Batch
 from procgen_kit.seeding import derive_seed, random_state, seed_process, set_random_state
@@ -37,7 +39,7 @@ class Learner:
     ) -> None:
         """`spaces` are the env's observation space and action space."""
         seed_process(derive_seed(trial.config.seed or 0, "learner"))
-        self.device = device
+        self.device, self._is_restored = device, trial.experiment.restore is not None
         self.policy = trial.make_policy(*spaces).to(device)
         self.algorithm = trial.algorithm(trial.config, self.policy, device)
         self.algorithm._speed_up()
@@ -54,9 +56,12 @@ class Learner:
         `timesteps` were sampled before the batch, and `progress` runs from 0 to 1 over the run.
         """
         interruption.allow_seconds(seconds_left)
-        self.algorithm._share_spent = progress
+        self.algorithm._progress = progress
+        # In Ray's workers a breakpoint would wait for ever for a remote debugger.
+        is_remote = os.environ.get("PYTHONBREAKPOINT") == "ray.util.rpdb.set_trace"
         try:
-            metrics: dict[str, float] = self.algorithm._update(batch, timesteps)
+            with skipping_breakpoints() if is_remote else contextlib.nullcontext():
+                metrics: dict[str, float] = self.algorithm._update(batch, timesteps)
         except interruption.Interrupted:
             return None
         _require_finite(metrics, (), timesteps)
@@ -85,7 +90,12 @@ class Learner:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.policy.load_state_dict(snapshot.weights)
-        self.algorithm._restore(snapshot.state["algorithm"] | snapshot.buffers)
+        state = snapshot.state["algorithm"] | snapshot.buffers
+        # `restore` may turn a part off. Planning the run has checked that this is the cause.
+        if self._is_restored and (unused := self.algorithm._unclaimed(state)):
+            print_notice(f"This run has no use for the checkpoint's {', '.join(unused)}.")
+            state = {name: value for name, value in state.items() if name not in unused}
+        self.algorithm._restore(state)
         set_random_state(snapshot.state["random"])
 
 

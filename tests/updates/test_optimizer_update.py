@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from scripted import STEPS, Script, make_off_policy
 from torch import nn
 
-from procgen_kit.api import LearningConfig, Optimizer, Target, value_at
+from procgen_kit.api import LearningConfig, Optimizer, Target, independent_samples, value_at
 
 LR = 0.1
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -118,6 +118,7 @@ def test_the_module_is_in_training_mode_only_within_a_step(kind):
 def test_the_gradient_and_the_errors_are_those_of_the_chosen_rows(rows, micro_batch_size):
     layer, inputs, sizes = nn.Linear(1, 1, bias=False), torch.arange(5.0)[:, None] ** 2, []
 
+    @independent_samples
     def loss(module, samples):
         sizes.append(len(samples))
         return module(samples).mean(), {"errors": samples[:, 0]}
