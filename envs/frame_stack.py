@@ -1,6 +1,7 @@
 """Stacked frames. Also the example to copy for a wrapper of your own."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from envs.procgen_env_wrapper import ProcgenOptions, make_procgen
 from procgen_kit.api import (
+    Fixed,
     FrameStackSpace,
     Rows,
     Step,
@@ -98,9 +100,9 @@ class FrameDifference(VectorWrapper):
 
 
 class StackedProcgenOptions(ProcgenOptions):
-    num_frames: PositiveInt = 4
+    num_frames: Annotated[PositiveInt, Fixed()] = 4
     """How many frames an observation holds."""
-    frame_difference: bool = False
+    frame_difference: Annotated[bool, Fixed()] = False
     """Replace each frame but the newest by its change to the next."""
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """Atari seen through its 128 bytes of RAM, unreliably."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 from gymnasium import spaces
@@ -9,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from procgen_kit.api import (
     EnvPoolEnvs,
+    Fixed,
     InputError,
     Options,
     Rows,
@@ -31,7 +33,7 @@ class PartlyObservedOptions(Options):
     """The share of frames that are all zeros."""
     repeat_probability: float = Field(0.2, ge=0, le=1)
     """The share of frames that repeat the one shown before."""
-    num_frames: PositiveInt = 4
+    num_frames: Annotated[PositiveInt, Fixed()] = 4
     """How many frames an observation holds, oldest first."""
 
     @model_validator(mode="after")

@@ -1,13 +1,14 @@
 """Procgen, through EnvPool's build of OpenAI's games."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
 from envs.reduced_actions import ReducedActions
 from procgen_kit.api import (
     GAMES,
+    Fixed,
     GameOptions,
     InputError,
     OldGymGame,
@@ -23,7 +24,7 @@ else:
 
 
 class ProcgenOptions(GameOptions):
-    reduced_actions: bool | list[GameName] = False
+    reduced_actions: Annotated[bool | list[GameName], Fixed()] = False
     """Leave out the actions that repeat another one in this game, or in each of the games listed.
     From 4 to 15 remain."""
 

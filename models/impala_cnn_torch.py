@@ -1,12 +1,13 @@
 """The residual network of IMPALA (Espeholt et al., 2018), as OpenAI used it for Procgen."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from gymnasium.spaces import Box
 from pydantic import Field
 from torch import Tensor, nn
 
 from procgen_kit.api import (
+    Fixed,
     ImpalaWidths,
     InputError,
     ResidualBlock,
@@ -20,7 +21,7 @@ from procgen_kit.api import (
 class ImpalaOptions(ImpalaWidths):
     global_pooling: bool = False
     """Average each channel over the image before the head, as in Impoola (Trumpp et al., 2025)."""
-    dropout: float = Field(default=0, ge=0, lt=1)
+    dropout: Annotated[float, Fixed(False)] = Field(default=0, ge=0, lt=1)
     """The share of the head's inputs that is dropped while learning."""
     normalization: Literal["none", "batch", "group"] = "none"
     """Before each activation in the residual blocks. `group` is over all channels of one sample."""

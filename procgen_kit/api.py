@@ -40,6 +40,7 @@ from procgen_kit.learning.encoders import (
     image_model,
     is_convolvable,
 )
+from procgen_kit.learning.independence import independent_samples
 from procgen_kit.learning.memory import LstmMemory, Memory
 from procgen_kit.learning.normalizers import ValueHead
 from procgen_kit.learning.optimizer import Optimizer
@@ -47,7 +48,7 @@ from procgen_kit.learning.policy import Policy, Task, frames_to_float, over_time
 from procgen_kit.learning.returns import explained_variance, generalized_advantages
 from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.learning.targets import Target
-from procgen_kit.options import Added, FilePath, Options
+from procgen_kit.options import Added, FilePath, Fixed, Options
 from procgen_kit.plugins.decorators import (
     register_algorithm,
     register_env,
@@ -85,6 +86,7 @@ __all__ = [
     "Episode",
     "ExploringPolicy",
     "FilePath",
+    "Fixed",
     "Fraction",
     "FrameStackSpace",
     "GameOptions",
@@ -132,6 +134,7 @@ __all__ = [
     "image_shape",
     "import_extra",
     "import_keras",
+    "independent_samples",
     "is_convolvable",
     "is_image",
     "leaves",

@@ -49,7 +49,7 @@ def set_thread_counts(counts: tuple[int | None, int]) -> None:
 def suit_threads_to(networks: nn.Module) -> None:
     """One step of a small dense network is over before a second thread has woken up to share it.
 
-    `threads` stays as it is, for the envs and for the lanes of a large minibatch.
+    `threads` stays as it is, for the envs and for the micro-batches of a large minibatch.
     """
     weights = list(networks.parameters())
     is_dense = all(weight.ndim <= 2 for weight in weights)

@@ -16,8 +16,6 @@ from algorithms.policy_gradient.components import Component
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
 from procgen_kit import cpu
 from procgen_kit.api import (
-    Added,
-    Fixed,
     InputError,
     LearningConfig,
     Optimizer,
@@ -294,7 +292,9 @@ def test_a_field_that_is_declared_again_keeps_its_marks():
 
 
 def file_for(folder, run):
-    return write_experiments(folder, a=experiment(run=run, stop={"training_iteration": 1}, **SMALL_PPO))
+    return write_experiments(
+        folder, a=experiment(run=run, stop={"training_iteration": 1}, **SMALL_PPO)
+    )
 
 
 def test_check_shows_a_wrong_shape_in_the_users_file(plugins, cli):

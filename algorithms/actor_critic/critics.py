@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from procgen_kit.api import (
     ExploringPolicy,
+    Fixed,
     InputError,
     OffPolicyAlgorithm,
     OffPolicyConfig,
@@ -18,6 +19,7 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
 )
 
 
@@ -32,7 +34,7 @@ class CriticConfig(OffPolicyConfig):
     """Null is `lr`."""
     critic_lr: Schedule | None = None
     """Null is `lr`."""
-    twin_q: bool = True
+    twin_q: Annotated[bool, Fixed()] = True
     """Learn two critics, and bootstrap from the lower."""
 
 
@@ -97,11 +99,13 @@ class CriticAlgorithm(OffPolicyAlgorithm[ConfigT, PolicyT]):
         values = self.next_values(data["next_observations"])
         return torch.addcmul(data["rewards"], data["discounts"], values)
 
+    @independent_samples
     def q_taken(self, critics: Any, data: Tree) -> Tensor:
         """Return each critic's Q-value of the replayed actions, `[critic, batch]`."""
         q: Tensor = critics(data["observations"], data["actions"])[..., 0]
         return q
 
+    @independent_samples
     def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q = self.q_taken(critics, data)
         errors = q - data["targets"]

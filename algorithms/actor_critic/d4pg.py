@@ -1,6 +1,6 @@
 """Distributed distributional DDPG (Barth-Maron et al., 2018)."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -10,7 +10,14 @@ from algorithms.actor_critic.critics import Critics
 from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
 from algorithms.q_learning.dqn import SupportOptions
 from algorithms.q_learning.networks import project
-from procgen_kit.api import PrioritizedOptions, Schedule, Tree, register_algorithm
+from procgen_kit.api import (
+    Fixed,
+    PrioritizedOptions,
+    Schedule,
+    Tree,
+    independent_samples,
+    register_algorithm,
+)
 
 
 class D4PGReplayOptions(PrioritizedOptions):
@@ -31,11 +38,11 @@ class D4PGConfig(SupportOptions, DDPGConfig):
     twin_q: Literal[False] = False
     n_step: PositiveInt = 5
     replay_buffer_config: D4PGReplayOptions = D4PGReplayOptions()
-    num_atoms: int = Field(51, ge=2)
+    num_atoms: Annotated[int, Fixed()] = Field(51, ge=2)
     """The critic learns a distribution of returns on so many points."""
-    v_min: float = -100
+    v_min: Annotated[float, Fixed()] = -100
     """The lowest of those points."""
-    v_max: float = 100
+    v_max: Annotated[float, Fixed()] = 100
     """The highest."""
 
 
@@ -59,12 +66,14 @@ class D4PG(DDPG[D4PGConfig]):
         logits = self.target_critics(observations, self.next_actions(observations))[0]
         return project(logits.softmax(-1), self.support, data["rewards"], data["discounts"])
 
+    @independent_samples
     def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         log_probs = critics(data["observations"], data["actions"])[0].log_softmax(-1)
         losses = -(data["targets"] * log_probs).sum(-1)
         q = log_probs.detach().exp() @ self.support
         return (data["weights"] * losses).mean(), {"q_mean": q.mean(), "errors": losses}
 
+    @independent_samples
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         probabilities = self.critics(observations, policy(observations))[0].softmax(-1)
         return -(probabilities @ self.support).mean(), {}

@@ -13,6 +13,7 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     value_at,
 )
@@ -71,6 +72,7 @@ class DDPG(CriticAlgorithm[ConfigT, DeterministicPolicy]):
         actions: Tensor = self.target_actor(observations)
         return actions
 
+    @independent_samples
     def next_values(self, observations: Tree) -> Tensor:
         q: Tensor = self.target_critics(observations, self.next_actions(observations))
         return q[..., 0].amin(0)
@@ -78,6 +80,7 @@ class DDPG(CriticAlgorithm[ConfigT, DeterministicPolicy]):
     def improve_actor(self, data: Tree) -> None:
         self.actor_optimizer.step(self.actor_loss, data["observations"])
 
+    @independent_samples
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         return -self.critics(observations, policy(observations), first=True).mean(), {}
 

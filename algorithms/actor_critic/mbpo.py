@@ -1,7 +1,7 @@
 """Model-based policy optimisation (Janner et al., 2019)."""
 
 import itertools
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from gymnasium import spaces
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from algorithms.actor_critic.critics import action_size, vector_size
 from algorithms.actor_critic.sac import SAC, SACConfig, SoftPolicy
 from procgen_kit.api import (
+    Fixed,
     Fraction,
     Optimizer,
     ReplayOptions,
     Schedule,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     take,
     to_tensors,
@@ -38,11 +40,11 @@ class MBPOConfig(SACConfig):
     hindsight: None = None
     replay_buffer_config: UniformOptions = UniformOptions()
     training_intensity: PositiveFloat | None = 5120
-    ensemble_size: PositiveInt = 7
+    ensemble_size: Annotated[PositiveInt, Fixed()] = 7
     """How many models of the dynamics are learnt."""
     num_elites: PositiveInt = 5
     """Rollouts use the best so many, by their error on held-out steps."""
-    dynamics_hiddens: list[PositiveInt] = [200, 200, 200, 200]
+    dynamics_hiddens: Annotated[list[PositiveInt], Fixed()] = [200, 200, 200, 200]
     """The layers of each model."""
     dynamics_lr: Schedule = 1e-3
     """Their learning rate."""
@@ -99,6 +101,7 @@ class Ensemble(nn.Module):
         log_variance = 0.5 - nn.functional.softplus(0.5 - log_variance)
         return mean, nn.functional.softplus(log_variance + 10) - 10, ending[..., 0]
 
+    @independent_samples
     def loss(self, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """`data` is `[batch, member, ...]`, so that each member has its own samples."""
         data = tree_map(lambda part: part.transpose(0, 1), data)

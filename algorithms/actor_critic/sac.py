@@ -16,6 +16,7 @@ from procgen_kit.api import (
     Schedule,
     Task,
     Tree,
+    independent_samples,
     leaves,
     register_algorithm,
 )
@@ -90,12 +91,14 @@ class SAC(CriticAlgorithm[ConfigT, SoftPolicy]):
         sizes = (0, self.policy.size) if self.policy.is_discrete else (self.policy.size, 1)
         return Critics(self.task, 1 + self.config.twin_q, *sizes)
 
+    @independent_samples
     def q_taken(self, critics: Any, data: Tree) -> Tensor:
         if not self.policy.is_discrete:
             return super().q_taken(critics, data)
         q: Tensor = critics(data["observations"])
         return q.gather(2, data["actions"].expand(len(q), -1)[..., None])[..., 0]
 
+    @independent_samples
     def soft_values(self, policy: SoftPolicy, critics: Any, data: Tree) -> tuple[Tensor, Tensor]:
         """Return the soft state values, Q + α H under the policy, and the entropies H."""
         observations = data["observations"]
@@ -115,6 +118,7 @@ class SAC(CriticAlgorithm[ConfigT, SoftPolicy]):
         noise = torch.randn(count, self.policy.size, device=self.device)
         return {"observations": observations, "noise": noise}
 
+    @independent_samples
     def next_values(self, observations: Tree) -> Tensor:
         return self.soft_values(self.policy, self.target_critics, self.with_noise(observations))[0]
 
@@ -124,6 +128,7 @@ class SAC(CriticAlgorithm[ConfigT, SoftPolicy]):
         )
         self.alpha_optimizer.step(Temperature.loss, entropies)
 
+    @independent_samples
     def actor_loss(self, policy: SoftPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         values, entropy = self.soft_values(policy, self.critics, data)
         return -values.mean(), {"errors": entropy}

@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from procgen_kit.api import Options, Schedule
+from procgen_kit.api import Options, Schedule, independent_samples
 
 
 class TemperatureOptions(Options):
@@ -28,6 +28,7 @@ class Temperature(nn.Module):
     def forward(self) -> Tensor:
         return self.log_alpha.detach().exp()
 
+    @independent_samples
     def loss(self, entropies: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         entropy = entropies.mean()
         return self.log_alpha * (entropy - self.target), {"alpha": self(), "entropy": entropy}

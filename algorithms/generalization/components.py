@@ -11,7 +11,7 @@ from torch import Tensor
 from algorithms.generalization.augmentations import Augmentation, Bandit, augment, require_images
 from algorithms.generalization.level_replay import LevelReplay, LevelReplayOptions
 from algorithms.policy_gradient.components import Component, Outputs
-from procgen_kit.api import ActorCritic, Added, Options, Tree, take
+from procgen_kit.api import ActorCritic, Added, Options, Tree, independent_samples, take
 
 
 class ComponentOptions(Options):
@@ -79,6 +79,7 @@ class Consistency(Augmenter):
     def columns(self, augmented: Tree) -> dict[str, Tree]:
         return {"augmented": augmented}
 
+    @independent_samples
     def loss(
         self, network: Callable[[Tree], Any], outputs: Outputs, data: dict[str, Tree]
     ) -> tuple[Tensor, dict[str, Tensor]] | None:

@@ -18,6 +18,7 @@ from procgen_kit.api import (
     Task,
     Tree,
     flatten_time,
+    independent_samples,
     minibatch_indices,
     register_algorithm,
     take,
@@ -82,6 +83,7 @@ class DAAC(PPO):
         self.batches += 1
         return metrics
 
+    @independent_samples
     def critic_loss(self, critic: nn.Module, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the value network's loss, which no other network shares, and its metrics."""
         values = critic(data["observations"])
@@ -95,9 +97,11 @@ class DAAC(PPO):
         )
         return total, {f"vf_{name}": value for name, value in metrics.items()}
 
+    @independent_samples
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.actor_loss(policy, policy.encoder(data["observations"]), data)
 
+    @independent_samples
     def actor_loss(
         self, actor: Any, features: Tensor, data: Tree
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -166,6 +170,7 @@ class IDAAC(DAAC):
             [actor.encoder(take(data[k], rows)) for k in ("observations", "partners")], 1
         )
 
+    @independent_samples
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         features = policy.encoder(data["observations"])
         total, metrics = self.actor_loss(policy, features, data)
@@ -176,6 +181,7 @@ class IDAAC(DAAC):
         return total + self.config.order_coeff * confusion, metrics | {"confusion_loss": confusion}
 
 
+@independent_samples
 def _order_loss(discriminator: nn.Module, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
     logits = discriminator(data["pairs"])[:, 0]
     return nn.functional.binary_cross_entropy_with_logits(logits, data["is_earlier"]), {}

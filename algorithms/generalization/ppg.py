@@ -18,6 +18,7 @@ from procgen_kit.api import (
     Schedule,
     Task,
     Tree,
+    independent_samples,
     leaves,
     minibatch_indices,
     register_algorithm,
@@ -165,6 +166,7 @@ class PPG(PPO):
                 self.aux_optimizer.step(self.auxiliary_loss, data)
         return {f"aux_{name}": value for name, value in self.aux_optimizer.means().items()}
 
+    @independent_samples
     def auxiliary_loss(self, policy: PhasicPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """Return L^joint plus, with two networks, the value network's L^value."""
         parameters, values = policy.auxiliary(data["observations"])

@@ -15,6 +15,7 @@ from procgen_kit.api import (
     Gaussian,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
 )
 
@@ -67,6 +68,7 @@ class HPPO(PPO):
     def make_policy(cls, config: PPOConfig, task: Task) -> ActorCritic:
         return ActorCritic(config, task, Hybrid(HybridActions(task.action_space)))
 
+    @independent_samples
     def policy_error(self, parameters: Tensor, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         # The loss is a mean over both ratios, so doubling the advantage makes it their sum.
         return super().policy_error(

@@ -1,6 +1,6 @@
 """Hybrid action representation (Li et al., 2022): TD3 in a latent space of hybrid actions."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,10 +10,12 @@ from algorithms.actor_critic.critics import vector_size
 from algorithms.actor_critic.ddpg import TD3, DeterministicPolicy, TD3Config
 from algorithms.hybrid.actions import HybridActions, exploring
 from procgen_kit.api import (
+    Fixed,
     Optimizer,
     Schedule,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     take,
     to_tensors,
@@ -31,9 +33,9 @@ class HyARConfig(TD3Config):
     hindsight: None = None
     epsilon: Schedule = 0.1
     """The chance of a random hybrid action, or a schedule."""
-    embedding_size: PositiveInt = 3
+    embedding_size: Annotated[PositiveInt, Fixed()] = 3
     """The part of a latent action that stands for the choice."""
-    latent_size: PositiveInt = 3
+    latent_size: Annotated[PositiveInt, Fixed()] = 3
     """The part that stands for its parameters."""
     representation_lr: Schedule = 1e-3
     """Of the embeddings and the VAE."""
@@ -132,6 +134,7 @@ class HyAR(TD3[HyARConfig]):
     def actor(self) -> nn.Module:
         return self.policy.network
 
+    @independent_samples
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         raw = policy(observations)
         q = self.critics(observations, raw.tanh(), first=True)
@@ -162,6 +165,7 @@ class HyAR(TD3[HyARConfig]):
             low, high = (mean + log_std.exp() * noise).quantile(mean.new_tensor([0.02, 0.98]), 0)
             vae.bounds.lerp_(torch.stack([high + low, high - low + 1e-3]) / 2, 0.02)
 
+    @independent_samples
     def representation_loss(
         self, vae: Representation, data: Tree
     ) -> tuple[Tensor, dict[str, Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from algorithms.actor_critic.ddpg import DDPG, DDPGConfig, DeterministicPolicy
 from algorithms.hybrid.actions import HybridActions, exploring
-from procgen_kit.api import Schedule, Task, Tree, register_algorithm
+from procgen_kit.api import Schedule, Task, Tree, independent_samples, register_algorithm
 
 _LOGIT_PENALTY = 1e-3
 """Keeps the softmax from saturating, after which the choice would get no gradient."""
@@ -113,6 +113,7 @@ class PADDPG(DDPG[PADDPGConfig]):
             return self._one_hot_action(logits.argmax(-1), parameters)
         return super().next_actions(observations).clamp(-1, 1)
 
+    @independent_samples
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         if temperature := self.config.gumbel_temperature:
             logits, parameters = policy.parts(observations)

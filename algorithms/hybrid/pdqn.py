@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from algorithms.actor_critic.critics import Critics
 from algorithms.actor_critic.ddpg import DDPG
 from algorithms.hybrid.paddpg import HybridConfig, HybridPolicy
-from procgen_kit.api import Task, Tree, register_algorithm, tree_map
+from procgen_kit.api import Task, Tree, independent_samples, register_algorithm, tree_map
 
 
 class MultiPassCritics(Critics):
@@ -66,15 +66,18 @@ class PDQN(DDPG[HybridConfig]):
     def make_critics(self) -> nn.Module:
         return self.policy.critics
 
+    @independent_samples
     def q_taken(self, critics: Any, data: Tree) -> Tensor:
         choices, parameters = self.policy.hybrid.unpack(data["actions"])
         q: Tensor = critics(data["observations"], parameters)
         return q.gather(2, choices.expand(len(q), -1)[..., None])[..., 0]
 
+    @independent_samples
     def next_values(self, observations: Tree) -> Tensor:
         q: Tensor = self.target_critics(observations, self.next_actions(observations))
         return q.amin(0).amax(-1)
 
+    @independent_samples
     def actor_loss(self, policy: Any, observations: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q = self.critics(observations, policy(observations).tanh(), first=True)
         return -q.sum(-1).mean(), {}

@@ -20,6 +20,7 @@ from procgen_kit.api import (
     Schedule,
     Slots,
     Tree,
+    independent_samples,
     register_algorithm,
     to_tensors,
 )
@@ -97,6 +98,7 @@ class DQfD(DQN[DQfDConfig]):
         """Return the one-step and the n-step target of each sample, `[batch, 2]`."""
         return torch.cat([super().targets(data["one_step"]), super().targets(data)], 1)
 
+    @independent_samples
     def loss(self, policy: QPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         config, outputs = self.config, policy.outputs(data["observations"])
         taken = of_actions(outputs, data["actions"])

@@ -16,7 +16,15 @@ from algorithms.imitation.reward_model import (
     steps_of,
 )
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import Batch, Tree, flatten_time, register_algorithm, take, tree_map
+from procgen_kit.api import (
+    Batch,
+    Tree,
+    flatten_time,
+    independent_samples,
+    register_algorithm,
+    take,
+    tree_map,
+)
 
 
 class DiscriminatorOptions(RewardModelOptions):
@@ -40,6 +48,7 @@ class Discriminator(RewardModel):
         forms = {"positive": softplus(logits), "negative": -softplus(-logits), "logit": logits}
         return forms[config.reward_form]
 
+    @independent_samples
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         # In one pass, or batch normalisation would hide how the two differ.
         both = tree_map(lambda *parts: torch.cat(parts), data["expert"], data["policy"])

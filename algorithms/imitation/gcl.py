@@ -20,6 +20,7 @@ from procgen_kit.api import (
     Batch,
     Task,
     Tree,
+    independent_samples,
     over_time,
     register_algorithm,
     take,
@@ -104,6 +105,7 @@ class GuidedCost(RewardModel):
         coefficients[: len(weights) // 2] += 2
         return dict(both) | {"coefficients": coefficients}
 
+    @independent_samples
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         costs = network.along(data)
         penalty = self.config.cost_penalty * costs.square().sum(1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from procgen_kit.api import (
     Batch,
     Demonstrations,
+    Fixed,
     InputError,
     InputOptions,
     LearningAlgorithm,
@@ -43,7 +44,7 @@ class RewardModelOptions(WithoutEnvReward):
     """Its weight decay."""
     reward_batch_size: PositiveInt = 128
     """Pairs of samples in each of its minibatches."""
-    reward_uses_actions: bool = True
+    reward_uses_actions: Annotated[bool, Fixed()] = True
     """Whether it sees the action beside the observation."""
 
 

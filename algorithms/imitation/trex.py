@@ -15,7 +15,15 @@ from algorithms.imitation.reward_model import (
     pairs_in,
 )
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import Batch, InputError, Task, Tree, register_algorithm, take
+from procgen_kit.api import (
+    Batch,
+    InputError,
+    Task,
+    Tree,
+    independent_samples,
+    register_algorithm,
+    take,
+)
 
 
 class RankingOptions(RewardModelOptions):
@@ -41,6 +49,7 @@ class RankedReward(RewardModel):
         order = (ranks[halves[0]] - ranks[halves[1]]).sign()
         self.step(self.loss, {"first": first, "second": second, "order": order})
 
+    @independent_samples
     def loss(self, network: RewardNetwork, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the Bradley-Terry loss, in which ties count for 0, plus the reward penalty."""
         first, second = network.along(data["first"]), network.along(data["second"])

@@ -1,26 +1,26 @@
 """The gated Transformer-XL (Parisotto et al., 2020) as the memory of a replay Q-learner."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from algorithms.memory.r2d2 import R2D2, PerEnvEpsilonConfig, RecurrentQPolicy
-from procgen_kit.api import Memory, Task, Tree, register_algorithm
+from procgen_kit.api import Fixed, Memory, Task, Tree, register_algorithm
 
 
 class GTrXLConfig(PerEnvEpsilonConfig):
     memory_size: PositiveInt = 128
     burn_in: NonNegativeInt = 32
     """Earlier steps that fill the cache, without a gradient. The cache itself is not stored."""
-    num_layers: PositiveInt = 2
+    num_layers: Annotated[PositiveInt, Fixed()] = 2
     """The number of transformer layers."""
-    num_heads: PositiveInt = 4
+    num_heads: Annotated[PositiveInt, Fixed()] = 4
     """The number of attention heads."""
-    context_length: PositiveInt = 32
+    context_length: Annotated[PositiveInt, Fixed()] = 32
     """How many earlier steps each layer attends to."""
-    gate_bias: float = 2
+    gate_bias: Annotated[float, Fixed()] = 2
     """The larger this is, the closer each layer starts to passing its input through."""
 
     @model_validator(mode="after")

@@ -15,11 +15,13 @@ from procgen_kit.api import (
     Batch,
     Curiosity,
     CuriosityOptions,
+    Fixed,
     Fraction,
     InputError,
     Slots,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
 )
 
@@ -27,13 +29,15 @@ _MAX_LIFELONG_MULTIPLIER = 5
 
 
 class NGUConfig(R2D2Config):
-    num_policies: PositiveInt = 4
+    num_policies: Annotated[PositiveInt, Fixed()] = 4
     """One network plays so many, shared over the envs. The first has no bonus, and rolls out."""
     bonus_coeff: NonNegativeFloat = 0.3
     """The weight of the bonus for the last of them."""
     gamma_min: Fraction = 0.97
     """Its discount. The first has `gamma`, and the others lie between."""
-    policy_spacing: Annotated[Literal["sigmoid", "linear"], Added(before="linear")] = "sigmoid"
+    policy_spacing: Annotated[Literal["sigmoid", "linear"], Added(before="linear"), Fixed()] = (
+        "sigmoid"
+    )
     """`sigmoid` is the paper's: weights along a sigmoid, and 1 - gamma in a geometric series."""
     episodic_memory_size: PositiveInt = 1000
     """How many of an episode's latest steps a new one is compared with."""
@@ -96,6 +100,7 @@ class NGU(R2D2[NGUConfig]):
         data["members"][:] = data["members"][:, [self.config.burn_in]]
         return data
 
+    @independent_samples
     def gammas(self, data: Tree) -> Tensor:
         config = self.config
         share: Tensor = data["members"] / (config.num_policies - 1)

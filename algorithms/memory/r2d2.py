@@ -10,6 +10,7 @@ from algorithms.q_learning.dqn import GreedyPolicy, QLearningConfig, epsilon_exp
 from algorithms.q_learning.networks import QHead, of_actions
 from procgen_kit.api import (
     Added,
+    Fixed,
     LstmMemory,
     Memory,
     OffPolicyAlgorithm,
@@ -21,6 +22,7 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
     over_time,
     register_algorithm,
     take,
@@ -42,9 +44,9 @@ class RecurrentQConfig(QLearningConfig):
     """The steps of a sequence that are learnt from. Sequences overlap by half."""
     burn_in: NonNegativeInt = 10
     """Earlier steps that only warm the memory up, without a gradient."""
-    memory_size: PositiveInt = 256
+    memory_size: Annotated[PositiveInt, Fixed()] = 256
     """The width of the memory."""
-    value_rescaling: bool = True
+    value_rescaling: Annotated[bool, Fixed()] = True
     """Learn about the square root of the values, so that rewards need no clipping."""
 
     @property
@@ -67,7 +69,7 @@ class PerEnvEpsilonConfig(RecurrentQConfig):
 
 
 class R2D2Config(PerEnvEpsilonConfig):
-    residual: bool = False
+    residual: Annotated[bool, Fixed()] = False
     """Also give the head the model's features, past the LSTM."""
 
 
@@ -166,6 +168,7 @@ class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
         config = self.config
         return self.replay.sequences(slots, config.sequence_length + config.n_step, config.burn_in)
 
+    @independent_samples
     def gammas(self, data: Tree) -> float | Tensor:
         return self.config.gamma
 
@@ -185,6 +188,7 @@ class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
         more = {"state": state, "target_outputs": outputs, "counts": counts, "shares": shares}
         return self.optimizer.step(self.loss, data | more)
 
+    @independent_samples
     def loss(self, policy: RecurrentQPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         config, (outputs, _) = self.config, policy.unroll(data, data["state"])
         with torch.no_grad():

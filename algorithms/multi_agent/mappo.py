@@ -20,6 +20,7 @@ from procgen_kit.api import (
     Added,
     Batch,
     Categorical,
+    Fixed,
     Gaussian,
     LstmMemory,
     Policy,
@@ -29,6 +30,7 @@ from procgen_kit.api import (
     ValueHead,
     flatten_time,
     generalized_advantages,
+    independent_samples,
     over_time,
     register_algorithm,
     take,
@@ -50,7 +52,7 @@ class RecurrentMAPPOConfig(MAPPOConfig):
 
     takes_lstm: ClassVar[bool] = True
 
-    use_recurrent_policy: Annotated[bool, Added(before=False)] = True
+    use_recurrent_policy: Annotated[bool, Added(before=False), Fixed()] = True
     """Follows `model.use_lstm` where that is given, and is otherwise its default."""
     lr: Schedule = 5e-4
     lambda_: float = Field(0.95, ge=0, le=1, alias="lambda")
@@ -284,6 +286,7 @@ class MAPPO(PPO):
             values.append(self.policy.values(rows | {"memory": flatten_time(take(memory, steps))}))
         return torch.cat(values)
 
+    @independent_samples
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         rows = data["observations"]
         rows = rows | {"state": self._states[rows["state"]]}

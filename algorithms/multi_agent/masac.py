@@ -15,6 +15,7 @@ from procgen_kit.api import (
     Optimizer,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
 )
 
@@ -115,6 +116,7 @@ class MASAC(CriticAlgorithm[MASACConfig, SoftTeam]):
         noise = -blank.exponential_().log() if self.policy.is_discrete else blank.normal_()
         return {"observations": joint, "noise": noise}
 
+    @independent_samples
     def soft_values(self, policy: SoftTeam, critics: Any, data: Tree) -> tuple[Tensor, Tensor]:
         """`[batch, agent]`: Q plus the weighted entropy while all follow the policy, and that."""
         joint = data["observations"]
@@ -131,6 +133,7 @@ class MASAC(CriticAlgorithm[MASACConfig, SoftTeam]):
             entropy = -(logs * joint["action_masks"]).sum(-1)
         return q + self.alpha() * entropy, entropy
 
+    @independent_samples
     def next_values(self, observations: Tree) -> Any:
         values, _ = self.soft_values(
             self.policy, self.target_critics, self.with_noise(observations)
@@ -141,6 +144,7 @@ class MASAC(CriticAlgorithm[MASACConfig, SoftTeam]):
         values = self.next_values(data["next_observations"])
         return torch.addcmul(data["rewards"], data["discounts"][:, None], values)
 
+    @independent_samples
     def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q, actions = critics(data["observations"], data["actions"]), data["actions"]
         if self.policy.is_discrete:
@@ -164,6 +168,7 @@ class MASAC(CriticAlgorithm[MASACConfig, SoftTeam]):
         each = entropies.sum() / joint["present"].sum()
         self.alpha_optimizer.step(Temperature.loss, each[None])
 
+    @independent_samples
     def actor_loss(self, policy: SoftTeam, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         values, entropy = self.soft_values(policy, self.critics, data)
         present = data["observations"]["present"]

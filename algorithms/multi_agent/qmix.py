@@ -1,6 +1,6 @@
 """QMIX (Rashid et al., 2018): a team's value as a monotonic mixture of its agents' own."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,12 +11,14 @@ from algorithms.multi_agent.teams import Roster, Sight, TeamOptions, agents_of
 from algorithms.q_learning.dqn import GreedyPolicy
 from algorithms.q_learning.networks import QHead
 from procgen_kit.api import (
+    Fixed,
     InputError,
     LstmMemory,
     ReplayOptions,
     Task,
     Tree,
     flatten_time,
+    independent_samples,
     over_time,
     register_algorithm,
     tree_map,
@@ -32,7 +34,7 @@ class QMIXConfig(TeamOptions, RecurrentQConfig):
     dueling: bool = False
     memory_size: PositiveInt = 64
     value_rescaling: bool = False
-    mixing_embed_dim: PositiveInt = 32
+    mixing_embed_dim: Annotated[PositiveInt, Fixed()] = 32
     """The width of the mixer's hidden layer."""
 
 
@@ -122,10 +124,12 @@ class QMIX(R2D2[Any]):
             raise InputError("this algorithm needs discrete actions. MAPPO and MASAC take boxes.")
         return cls.policy_class(config, task)
 
+    @independent_samples
     def next_values(self, data: Tree, best: Tensor) -> Tensor:
         values: Tensor = self.target.module.mix(data["target_outputs"], best, data["observations"])
         return values
 
+    @independent_samples
     @torch.no_grad()
     def targets(self, data: Tree, q: Tensor) -> Tensor:
         config = self.config
@@ -136,10 +140,12 @@ class QMIX(R2D2[Any]):
         targets = n_step_returns(as_team, values, config.gamma, config.n_step)
         return squash(targets) if config.value_rescaling else targets
 
+    @independent_samples
     def losses(self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor) -> Tensor:
         """Return the loss of each step, `[sequence, time]`."""
         return errors.square()
 
+    @independent_samples
     def loss(self, policy: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q, _ = policy.unroll(data, data["state"])
         total, targets = policy.mix(q, data["actions"], data["observations"]), self.targets(data, q)

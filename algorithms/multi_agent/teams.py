@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import field_validator
 from torch import Tensor, nn
 
-from procgen_kit.api import AgentSpace, InputError, Options, Task, Tree, take, tree_map
+from procgen_kit.api import AgentSpace, Fixed, InputError, Options, Task, Tree, take, tree_map
 
 MASKED = -1e9
 """The logit or value of an illegal action. Infinity would make NaN of its entropy."""
@@ -28,9 +28,9 @@ class TeamOptions(Options):
         ),
     }
 
-    policies: Literal["shared", "separate"] | dict[str, list[str]] = "shared"
+    policies: Annotated[Literal["shared", "separate"] | dict[str, list[str]], Fixed()] = "shared"
     """One network for all agents, one for each, or `{name: [agent or pattern, ...], ...}`."""
-    agent_ids: bool = True
+    agent_ids: Annotated[bool, Fixed()] = True
     """Tell a network which agent it is playing."""
     opponent: str | None = None
     """In the rollout of a two-player env, the other player: a checkpoint's path, or `random`."""

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from algorithms.multi_agent.qmix import QMIX, MixingPolicy, QMIXConfig, legal
-from procgen_kit.api import Task, Tree, flatten_time, register_algorithm
+from procgen_kit.api import Task, Tree, flatten_time, independent_samples, register_algorithm
 
 
 class WQMIXConfig(QMIXConfig):
@@ -47,10 +47,12 @@ class WQMIX(QMIX):
     config_class: ClassVar[Any] = WQMIXConfig
     policy_class: ClassVar[type[MixingPolicy]] = WeighingPolicy
 
+    @independent_samples
     def next_values(self, data: Tree, best: Tensor) -> Tensor:
         values: Tensor = self.target.module.joint_critic(data["observations"], best)
         return values
 
+    @independent_samples
     @torch.no_grad()
     def td_weights(
         self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor
@@ -63,6 +65,7 @@ class WQMIX(QMIX):
         is_better = targets > policy.joint_critic(joint, best)
         return torch.where(is_best | is_better, 1, self.config.alpha)
 
+    @independent_samples
     def losses(self, policy: Any, data: Tree, q: Tensor, targets: Tensor, errors: Tensor) -> Tensor:
         unrestricted = policy.joint_critic(data["observations"], data["actions"]) - targets
         weights = self.td_weights(policy, data, q, targets, errors)

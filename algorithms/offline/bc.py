@@ -17,6 +17,7 @@ from procgen_kit.api import (
     Schedule,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     to_tensors,
 )
@@ -30,6 +31,7 @@ class BCConfig(OfflineOptions, InputOptions, LearningConfig):
     lr: Schedule = 1e-3
 
 
+@independent_samples
 def cloning_loss(policy: ActorCritic, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the negative log-likelihood of the recorded actions."""
     parameters = policy.action_parameters(policy.features(data["observations"]))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from algorithms.actor_critic.sac import SAC, SACConfig, SoftPolicy, squashed
 from algorithms.offline.offline import OfflineReplay, OfflineReplayOptions
-from procgen_kit.api import Added, Tree, notify, register_algorithm, tree_map
+from procgen_kit.api import Added, Tree, independent_samples, notify, register_algorithm, tree_map
 
 
 class CQLConfig(OfflineReplayOptions, SACConfig):
@@ -35,6 +35,7 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
     def update(self, data: dict[str, Tree]) -> Tensor | None:
         return super().update(data if self.policy.is_discrete else data | self.proposals(data))
 
+    @independent_samples
     def next_values(self, observations: Tree) -> Tensor:
         samples = self.with_noise(observations)
         values, entropy = self.soft_values(self.policy, self.target_critics, samples)
@@ -51,6 +52,7 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
         actions, densities = (torch.cat(each, 1) for each in zip(*drawn, strict=True))
         return {"proposals": actions, "log_densities": densities}
 
+    @independent_samples
     def soft_maximum(self, critics: Any, data: Tree) -> Tensor:
         """Return log Σ exp Q over the actions, `[critic, batch]`. A Box is importance-sampled."""
         if self.policy.is_discrete:
@@ -62,6 +64,7 @@ class CQL(OfflineReplay, SAC[CQLConfig]):
         weighted: Tensor = q - data["log_densities"]
         return weighted.logsumexp(-1) - math.log(count)
 
+    @independent_samples
     def critic_loss(self, critics: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q = self.q_taken(critics, data)
         error = (q - data["targets"]).square().mean() / 2

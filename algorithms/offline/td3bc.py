@@ -8,7 +8,7 @@ from torch import Tensor
 
 from algorithms.actor_critic.ddpg import TD3, TD3Config
 from algorithms.offline.offline import OfflineReplay, OfflineReplayOptions
-from procgen_kit.api import Schedule, Tree, register_algorithm
+from procgen_kit.api import Schedule, Tree, independent_samples, register_algorithm
 
 
 class TD3BCConfig(OfflineReplayOptions, TD3Config):
@@ -34,6 +34,7 @@ class TD3BC(OfflineReplay, TD3[TD3BCConfig]):
         samples = {"observations": seen, "actions": data["actions"], "q_weights": q_weights}
         self.actor_optimizer.step(self.regularized_loss, samples)
 
+    @independent_samples
     def regularized_loss(self, policy: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         actions = policy(data["observations"])
         q = self.critics(data["observations"], actions, first=True)[0, :, 0]

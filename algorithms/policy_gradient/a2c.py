@@ -18,6 +18,7 @@ from procgen_kit.api import (
     Tree,
     explained_variance,
     generalized_advantages,
+    independent_samples,
     register_algorithm,
     value_at,
 )
@@ -100,6 +101,7 @@ class A2C(PolicyGradient[A2CConfig]):
         )
         return {"vf_explained_var": float(explained_variance(values, targets))}
 
+    @independent_samples
     def loss(self, policy: ActorCritic, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         weights = self.config.vf_loss_coeff, value_at(self.config.entropy_coeff, self.timesteps)
         parameters, values = policy(data["observations"])

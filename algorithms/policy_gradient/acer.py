@@ -19,6 +19,7 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
     over_time,
     register_algorithm,
     to_tensors,
@@ -139,6 +140,7 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
             average = over_time(self.average.module.parts, data["observations"])[0]
         return self.optimizer.step(self.loss, data | {"shares": shares, "average": average})
 
+    @independent_samples
     def loss(self, policy: ACERPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a loss whose gradient is the trust region's step plus the critic's gradient."""
         config, shares = self.config, data["shares"]
@@ -174,6 +176,7 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
             "errors": (shares * errors).mean(1).sqrt(),
         }
 
+    @independent_samples
     def discrete_terms(self, policy: ACERPolicy, logs: Tensor, features: Tensor, data: Tree) -> Any:
         """Return each step's policy objective (eq. 9) and critic error, given log-probabilities."""
         truncation, taken = self.config.truncation, data["actions"][..., None]
@@ -193,6 +196,7 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
         gain = sampled * logs.gather(-1, taken)[..., 0] + (correction * logs).sum(-1)
         return gain, (q - targets).square()
 
+    @independent_samples
     def continuous_terms(
         self, policy: ACERPolicy, parameters: Tensor, features: Tensor, data: Tree
     ) -> Any:

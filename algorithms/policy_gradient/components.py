@@ -5,7 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from procgen_kit.api import ActorCritic, LearningAlgorithm, LearningConfig, Tree
+from procgen_kit.api import (
+    ActorCritic,
+    LearningAlgorithm,
+    LearningConfig,
+    Tree,
+    independent_samples,
+)
 
 
 class Outputs(NamedTuple):
@@ -31,6 +37,7 @@ class Component:
         """Return what the next gradient step learns from: `data[rows]`, or all if rows is None."""
         return data, rows
 
+    @independent_samples
     def loss(
         self, network: Callable[[Tree], Any], outputs: Outputs, data: dict[str, Tree]
     ) -> tuple[Tensor, dict[str, Tensor]] | None:
@@ -70,6 +77,7 @@ class ComponentAlgorithm(LearningAlgorithm[ConfigT, ActorCritic]):
             data, rows = component.minibatch(data, rows)
         return data, rows
 
+    @independent_samples
     def add_component_losses(
         self,
         total: Tensor,

@@ -11,6 +11,7 @@ from procgen_kit.api import (
     ActorCritic,
     Batch,
     Tree,
+    independent_samples,
     register_algorithm,
     value_at,
 )
@@ -65,6 +66,7 @@ class IMPALA(PolicyGradient[IMPALAConfig]):
             )
         return {}
 
+    @independent_samples
     def loss(self, policy: ActorCritic, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         config = self.config
         parameters, values = policy.unroll(data["observations"])

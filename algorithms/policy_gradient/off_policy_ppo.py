@@ -17,6 +17,7 @@ from procgen_kit.api import (
     ReplayOptions,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     value_at,
 )
@@ -86,6 +87,7 @@ class OffPolicyPPO(OffPolicyAlgorithm[OffPolicyPPOConfig, ReplayedPolicy]):
         self.optimizer.step(self.loss, data | {"targets": targets, "advantages": advantages})
         return errors
 
+    @independent_samples
     def loss(self, policy: ActorCritic, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         config, distribution, weights = self.config, policy.distribution, data["weights"]
         parameters, values = policy(data["observations"])

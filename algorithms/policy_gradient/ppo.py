@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -11,6 +11,7 @@ from algorithms.policy_gradient.components import ComponentAlgorithm, Outputs
 from procgen_kit.api import (
     ActorCritic,
     Batch,
+    Fixed,
     LearningConfig,
     Optimizer,
     Schedule,
@@ -18,6 +19,7 @@ from procgen_kit.api import (
     Tree,
     explained_variance,
     generalized_advantages,
+    independent_samples,
     minibatch_indices,
     register_algorithm,
     value_at,
@@ -53,7 +55,7 @@ class PPOOptions(LearningConfig):
     """The weight grows when KL is above twice this, and shrinks when it is below half."""
     normalize_advantages: bool | Literal["batch"] = True
     """Standardise the advantages of each minibatch, or with `batch` those of the whole batch."""
-    normalize_values: bool = False
+    normalize_values: Annotated[bool, Fixed()] = False
     """Learn values in units of their running deviation. `vf_clip_param` is then in those units."""
     temperature: PositiveFloat = 1
     """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
@@ -163,6 +165,7 @@ class PPO(ComponentAlgorithm[PPOConfig]):
             self.kl_factor /= 2
         return metrics
 
+    @independent_samples
     def loss(self, policy: ActorCritic, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -L^{CLIP+VF+S} (equation 9) as a mean over the samples, and its metrics."""
         parameters, values = policy(data["observations"])
@@ -171,6 +174,7 @@ class PPO(ComponentAlgorithm[PPOConfig]):
         total = total + self.config.vf_loss_coeff * metrics["vf_loss"]
         return self.add_component_losses(total, metrics, policy, Outputs(parameters, values), data)
 
+    @independent_samples
     def policy_error(self, parameters: Tensor, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the clipped loss with the entropy bonus and the KL penalty, and its metrics."""
         config, distribution = self.config, self.policy.distribution
@@ -191,6 +195,7 @@ class PPO(ComponentAlgorithm[PPOConfig]):
             "clip_fraction": ((ratio - 1).abs() > config.clip_param).float().mean(),
         }
 
+    @independent_samples
     def value_error(self, values: Tensor, data: Tree) -> Tensor:
         """Return the mean squared error of `values`, in the value head's normalised units."""
         config, scale = self.config, self.policy.value_head.scale

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with the extensions that Rainbow gathers as options."""
 
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from algorithms.q_learning.networks import NoisyLinear, QHead, choices_in, of_actions, project
 from procgen_kit.api import (
     ExploringPolicy,
+    Fixed,
     OffPolicyAlgorithm,
     OffPolicyConfig,
     Optimizer,
@@ -17,6 +18,7 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     value_at,
 )
@@ -32,18 +34,18 @@ class QLearningConfig(OffPolicyConfig):
     """An exploring action is drawn uniformly, or from the softmax of its values."""
     double_q: bool = True
     """The online network picks the next action, and the target network values it."""
-    dueling: bool = True
+    dueling: Annotated[bool, Fixed()] = True
     """Learn a state's value and its actions' advantages in separate streams."""
-    hiddens: list[PositiveInt] = [256]
+    hiddens: Annotated[list[PositiveInt], Fixed()] = [256]
     """The hidden layers of the head, after the model."""
 
 
 class SupportOptions(Options):
-    num_atoms: PositiveInt = 1
+    num_atoms: Annotated[PositiveInt, Fixed()] = 1
     """Above 1, learn a distribution of returns on so many points."""
-    v_min: float = -10
+    v_min: Annotated[float, Fixed()] = -10
     """The lowest of those points."""
-    v_max: float = 10
+    v_max: Annotated[float, Fixed()] = 10
     """The highest."""
 
     @model_validator(mode="after")
@@ -54,7 +56,7 @@ class SupportOptions(Options):
 
 
 class DQNConfig(SupportOptions, QLearningConfig):
-    noisy: bool = False
+    noisy: Annotated[bool, Fixed()] = False
     """Explore by noise on the head's weights."""
     sigma0: PositiveFloat = 0.5
     """The first size of that noise."""
@@ -167,6 +169,7 @@ class DQN(OffPolicyAlgorithm[ConfigT, QPolicy]):
             return torch.addcmul(data["rewards"][:, None], data["discounts"][:, None], best.mean(1))
         return project(best.softmax(-1).mean(1), policy.support, data["rewards"], data["discounts"])
 
+    @independent_samples
     def loss(self, policy: QPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         taken = of_actions(policy.outputs(data["observations"]), data["actions"])
         targets = data["targets"][:, None].expand_as(taken)

@@ -1,6 +1,7 @@
 """Soft Q-network: soft Q-learning (Haarnoja et al., 2017) for discrete actions."""
 
 import math
+from typing import Annotated
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -11,6 +12,7 @@ from algorithms.q_learning.networks import QHead, choices_in
 from procgen_kit.api import (
     Categorical,
     ExploringPolicy,
+    Fixed,
     InputError,
     OffPolicyAlgorithm,
     OffPolicyConfig,
@@ -18,13 +20,14 @@ from procgen_kit.api import (
     Target,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
 )
 
 
 class SQNConfig(TemperatureOptions, OffPolicyConfig):
     grad_clip: PositiveFloat | None = 40
-    hiddens: list[PositiveInt] = [256]
+    hiddens: Annotated[list[PositiveInt], Fixed()] = [256]
     """The hidden layers of each head, after the model."""
 
 
@@ -88,6 +91,7 @@ class SQN(OffPolicyAlgorithm[SQNConfig, SoftQPolicy]):
         self.alpha_optimizer.step(Temperature.loss, entropy)
         return self.optimizer.step(self.loss, data)
 
+    @independent_samples
     def loss(self, policy: SoftQPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         q = policy.both(data["observations"]).gather(2, data["actions"].expand(2, -1)[..., None])[
             ..., 0

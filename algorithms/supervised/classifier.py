@@ -21,6 +21,7 @@ from procgen_kit.api import (
     Schedule,
     Task,
     Tree,
+    independent_samples,
     register_algorithm,
     to_tensors,
 )
@@ -93,6 +94,7 @@ class Classifier(LearningAlgorithm[ClassifierConfig, LabelPolicy]):
             self.images_seen += len(rows)
         return self.optimizer.means() | {"epochs": self.images_seen / len(images)} | self.validate()
 
+    @independent_samples
     def loss(self, policy: LabelPolicy, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
         logits, smoothing = policy(data[0]), self.config.label_smoothing
         metrics = {f"train_{name}": share for name, share in accuracies(logits, data[1]).items()}

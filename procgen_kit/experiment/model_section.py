@@ -15,7 +15,7 @@ from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.encoders import ChannelsLast, encoder_per_image, is_convolvable
 from procgen_kit.learning.normalizers import ObservationNormalizer
-from procgen_kit.options import Added, Options, option_names, parse_options
+from procgen_kit.options import Added, Fixed, Options, option_names, parse_options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.keras_models import KerasEncoder, is_keras
 from procgen_kit.trees import leaves, to_tensors
@@ -39,7 +39,7 @@ class ModelSection(Options):
     """Put an LSTM after the model."""
     lstm_cell_size: PositiveInt = 256
     """Its width."""
-    max_seq_len: PositiveInt = 20
+    max_seq_len: Annotated[PositiveInt, Fixed(False)] = 20
     """The steps through which its gradient flows."""
 
 

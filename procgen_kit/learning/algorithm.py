@@ -123,8 +123,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _require_optimizers(self) -> None:
         """Raise an InputError for a parameter that gets gradients but is in no optimiser."""
         parts = self._parts(object)
-        helpers = {name: getattr(part, "__dict__", {}) for name, part in parts.items()}
-        parts |= named_parts(helpers, object)  # Such as a component, with networks of its own.
+        for name, part in list(parts.items()):  # A part may hold networks and optimisers too.
+            inner = named_parts(getattr(part, "__dict__", {}), object)
+            parts |= {f"{name}.{key}": each for key, each in inner}
         ours = [p for p in parts.values() if isinstance(p, Optimizer)]
         groups = [
             group
@@ -138,7 +139,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         for each in ours:
             each._reached.clear()
         for name, part in parts.items():
-            own = part.named_parameters(name) if isinstance(part, torch.nn.Module) else [(name, part)]
+            own = (
+                part.named_parameters(name) if isinstance(part, torch.nn.Module) else [(name, part)]
+            )
             for path, parameter in own:
                 if not isinstance(parameter, torch.nn.Parameter) or parameter in trained:
                     continue

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from procgen_kit.learning.schedules import Schedule
-from procgen_kit.options import Added, FilePath, Options
+from procgen_kit.options import Added, FilePath, Fixed, Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -66,11 +66,11 @@ class SamplingConfig(Options):
     """Each env plays a multiple of this many steps per iteration."""
     horizon: PositiveInt | None = None
     """Cut an episode off after this many actions, as a time-out."""
-    preprocessor: str | None = None
+    preprocessor: Annotated[str | None, Fixed()] = None
     """A name from CUSTOM_PREPROCESSORS, applied to each observation."""
     explore: bool = True
     """Sample actions. If false, take the most likely one."""
-    normalize_actions: bool = True
+    normalize_actions: Annotated[bool, Fixed()] = True
     """The policy's continuous actions span -1 to 1 and are stretched to the env's bounds."""
     clip_actions: bool = True
     """Clip continuous actions to the env's bounds."""
@@ -117,7 +117,7 @@ class SamplingConfig(Options):
 class LearningConfig(SamplingConfig):
     """What any algorithm that trains a network takes."""
 
-    model: dict[str, Any] = {}
+    model: Annotated[dict[str, Any], Fixed()] = {}
     """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
     encoder_from: FilePath | None = None
     """A checkpoint of any algorithm, or a folder above some, whose model this one starts from."""
@@ -130,7 +130,7 @@ class LearningConfig(SamplingConfig):
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
-    """The learning rate, or a schedule: `[[step, value], ...]`, or `{cosine: [...]}` of those."""
+    """The rate, or a schedule: `[[step, value], ...]` or `{cosine: [[step, value], ...]}`."""
     lr_final_factor: Annotated[Fraction, Added(before=1)] = 1
     """The rate falls in a straight line to this share of `lr` as the run nears its `stop`."""
     lr_on_plateau: PlateauOptions | None = None
@@ -145,11 +145,11 @@ class LearningConfig(SamplingConfig):
     """The largest norm of the whole gradient."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
     """Samples per backward pass, for a loss whose gradient that leaves unchanged."""
-    observation_filter: Literal["NoFilter", "MeanStdFilter"] = "NoFilter"
+    observation_filter: Annotated[Literal["NoFilter", "MeanStdFilter"], Fixed()] = "NoFilter"
     """`MeanStdFilter` standardises observations by their running mean and deviation."""
-    clip_rewards: bool | PositiveFloat | None = None
+    clip_rewards: Annotated[bool | PositiveFloat | None, Fixed()] = None
     """Learn from each reward's sign (true), or from rewards clipped to this size."""
-    normalize_rewards: bool = False
+    normalize_rewards: Annotated[bool, Fixed()] = False
     """Divide rewards by the deviation of a running discounted return, and clip them to ±10."""
     normalize_rewards_gamma: Fraction = 0.99
     """The discount of that running return."""

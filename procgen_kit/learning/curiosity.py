@@ -10,6 +10,7 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
 from procgen_kit.learning.config import CuriosityOptions, LearningConfig
+from procgen_kit.learning.independence import independent_samples
 from procgen_kit.learning.normalizers import ObservationNormalizer, RunningMoments
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.policy import Task
@@ -151,5 +152,6 @@ class Curiosity:
         self._optimizer.load_state_dict(state["optimizer"])
 
 
+@independent_samples
 def _loss(model: Any, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
     return model.loss(data), {}

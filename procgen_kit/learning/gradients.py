@@ -152,7 +152,8 @@ def replica_of(module: nn.Module) -> nn.Module:
     """Return a copy that shares the parameters, but not attributes that a forward pass may set."""
     replica = copy.copy(module)
     replica._modules = {
-        name: None if child is None else replica_of(child) for name, child in module._modules.items()
+        name: None if child is None else replica_of(child)
+        for name, child in module._modules.items()
     }
     if isinstance(forward := vars(module).get("forward"), InBfloat16):
         vars(replica)["forward"] = forward.for_replica(module, replica)

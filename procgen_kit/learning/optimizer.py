@@ -30,7 +30,7 @@ _limit: ContextVar[tuple[int, set[Planner]] | None] = ContextVar("limit", defaul
 
 @contextmanager
 def step_limit(steps: int) -> Iterator[set[Planner]]:
-    """Interrupt an update once any loss has taken `steps`. Yields the planners of those that ran."""
+    """Interrupt an update once any loss has taken `steps`. Yield the planners of those that ran."""
     stepped: set[Planner] = set()
     token = _limit.set((steps, stepped))
     try:

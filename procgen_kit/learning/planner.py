@@ -47,7 +47,7 @@ class Planner:
             if peers.have_peers() and peers.on_any(bool(self.obstacle), rows.device):
                 self.obstacle = self.obstacle or "the probe failed on another learner"
         if self.obstacle:
-            self._report(loss)
+            self._report()
 
     def plan(self, count: int) -> Plan:
         """Return how this process is to compute `count` samples."""
@@ -81,12 +81,11 @@ class Planner:
             except Exception as error:  # If the whole minibatch fails too, that will be raised.
                 return f"it fails on a few samples, with {describe(error)}"
 
-    def _report(self, loss: Loss) -> None:
-        name = getattr(loss, "__qualname__", "the loss")
-        text = f"{name} is computed on whole minibatches, since {self.obstacle}."
+    def _report(self) -> None:
+        text = f"Minibatches are computed whole, since {self.obstacle}."
         if self._size:
-            print_notice(f"micro_batch_size is not applied: {text} See docs/writing-a-loss.md.")
+            print_notice(f"micro_batch_size is not applied. {text} See docs/writing-a-loss.md.")
         elif peers.have_peers():
-            print_notice(f"num_learners gains no speed: {text} See docs/writing-a-loss.md.")
+            print_notice(f"num_learners gains no speed. {text} See docs/writing-a-loss.md.")
         else:
             notify(f"{text} That can be slower on a CPU. See docs/writing-a-loss.md.")

@@ -62,7 +62,9 @@ class Probe:
         values, *gradients = map(torch.stack, zip(*results, strict=True))
         tolerance = 3e-2 if self.is_bfloat16 else 1e-4 if first.is_cpu else 2e-3
         noise = 1e-3 * float(torch.stack([each.norm() for each in gradients]).norm())
-        if not _adds_up(values, 1e-5, 1) or not all(_adds_up(g, tolerance, noise) for g in gradients):
+        if not _adds_up(values, 1e-5, 1) or not all(
+            _adds_up(g, tolerance, noise) for g in gradients
+        ):
             return "the samples of a minibatch affect each other"
         if "random" not in effects:
             with self._undone():

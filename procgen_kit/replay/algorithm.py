@@ -132,7 +132,7 @@ class OffPolicyAlgorithm(LearningAlgorithm[ConfigT, PolicyT]):
         metrics: dict[str, Any] = {"replay_size": len(self.replay), "updates": self.updates}
         optimizers = self._parts(Optimizer)
         for name, optimizer in optimizers.items():
-            prefix = name.removesuffix("optimizer")
+            prefix = name.removesuffix("optimizer") + "_" * ("." in name)
             for key, value in optimizer.means().items():
                 metrics[prefix + key if key in ("total_loss", "grad_norm") else key] = value
         return metrics

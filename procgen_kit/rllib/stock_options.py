@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, create_model, model_validator
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -19,6 +19,7 @@ from procgen_kit.errors import InputError, describe, located, suggest
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
+from procgen_kit.options import Fixed
 from procgen_kit.plugins.named_modules import import_named_module
 from procgen_kit.runtime.workers import silence_ray
 
@@ -41,6 +42,11 @@ _OURS_ALONE = (
     *("lr_on_plateau", "weight_decay", "muon", "curiosity", "encoder_from", "policy_from"),
     *("mixed_precision", "torch_compile", "cuda_graphs", "overlap_inference", "lr_final_factor"),
 )
+_FIXED_IN_RLLIB = (
+    *("hiddens", "dueling", "noisy", "num_atoms", "v_min", "v_max", "twin_q", "model_size"),
+    *("q_model_config", "policy_model_config"),
+)
+"""RLlib's keys that shape its networks. Their fields are generated, and get the mark from here."""
 _KEEP_OUR_DEFAULT = {"model", "env_config", "evaluation_config", "num_cpus_per_learner", "seed"}
 
 
@@ -123,7 +129,9 @@ def stock_algorithm(name: str) -> type[StockAlgorithm]:
             ours = LearningConfig.model_fields[key]
             fields[key] = (ours.rebuild_annotation(), ours.default if default is None else default)
         elif key.isidentifier() and not key.startswith("_"):
-            fields[key] = (_kind_of(key, default), Field(None, alias=key.removesuffix("_")))
+            kind = _kind_of(key, default)
+            kind = Annotated[kind, Fixed()] if key in _FIXED_IN_RLLIB else kind
+            fields[key] = (kind, Field(None, alias=key.removesuffix("_")))
     config_class = create_model(f"{name}Options", __base__=StockConfig, **fields)
     return type(name, (StockAlgorithm,), {"config_class": config_class, "rllib_class": rllib_class})
 

@@ -23,7 +23,7 @@ _BYTES_BESIDE_AN_OBSERVATION = 64
 
 
 def prepare(trials: Sequence[Trial], machine: Machine, with_update: bool = False) -> list[Trial]:
-    """Return the trials, tried out and fitted to the machine. `with_update` also learns a little."""
+    """Return the trials, tried out and fitted to the machine. `with_update` tries one update."""
     load_callbacks()
     tried: dict[str, tuple[tuple[int, int], list[str]]] = {}
     prepared = []

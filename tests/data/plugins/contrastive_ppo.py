@@ -1,4 +1,4 @@
-"""A user's PPO variant, written against release 1. Its InfoNCE loss compares the samples of a minibatch."""
+"""A user's PPO variant. Its InfoNCE loss compares the samples of a minibatch."""
 
 import torch
 from torch import nn
@@ -33,4 +33,6 @@ class ContrastivePPO(PPO):
         for rows in minibatch_indices(batch.size, self.config.minibatch_size, self.device):
             frames = data["observations"][rows]
             self.nce_optimizer.step(self.nce, {view: augment(frames, ["crop"]) for view in "ab"})
-        return metrics | {k: v for k, v in self.nce_optimizer.means().items() if k.startswith("nce")}
+        return metrics | {
+            k: v for k, v in self.nce_optimizer.means().items() if k.startswith("nce")
+        }

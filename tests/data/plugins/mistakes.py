@@ -57,7 +57,9 @@ class WrongShape(PPO):
 
     def loss(self, policy, data):
         total, metrics = super().loss(policy, data)
-        return total + (data["advantages"].new_ones(3, 5) @ data["advantages"].new_ones(7)).sum(), metrics
+        return total + (
+            data["advantages"].new_ones(3, 5) @ data["advantages"].new_ones(7)
+        ).sum(), metrics
 
 
 @register_algorithm("Paused")
