@@ -106,14 +106,15 @@ class DAAC(PPO):
         self, actor: Any, features: Tensor, data: Tree
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return PPO's policy loss plus the weighted error of the predicted advantages."""
-        parameters = actor.action_head(features)
+        mask = self.policy.masking.logits
+        parameters = mask(actor.action_head(features), data["observations"])
         total, metrics = self.policy_error(parameters, data)
         predicted = actor.advantage_head(features).gather(1, data["actions"][:, None])[:, 0]
         error = metrics["advantage_loss"] = (predicted - data["advantages"]).square().mean()
         return self.add_component_losses(
             total + self.config.advantage_coeff * error,
             metrics,
-            lambda observations: Outputs(actor.action_head(actor.encoder(observations))),
+            lambda seen: Outputs(mask(actor.action_head(actor.encoder(seen)), seen)),
             Outputs(parameters),
             data,
         )

@@ -60,16 +60,16 @@ class PhasicPolicy(ActorCritic):
         if self.aux_head is not None or not self.detach_critic:
             return super().forward(observations)
         features = self.features(observations)
-        return self.action_parameters(features), self.value_head(features.detach())
+        return self.action_parameters(features, observations), self.value_head(features.detach())
 
     def auxiliary(self, observations: Tree) -> tuple[Tensor, list[Tensor]]:
         """Return the action parameters, and each value that the auxiliary phase fits."""
         features = self.features(observations)
         if self.aux_head is None:
-            return self.action_parameters(features), [self.value_head(features)]
+            return self.action_parameters(features, observations), [self.value_head(features)]
         head = self.value_head
         own = head.mean + head.scale * self.aux_head(features).squeeze(-1)
-        return self.action_parameters(features), [own, self.values(observations)]
+        return self.action_parameters(features, observations), [own, self.values(observations)]
 
 
 class AuxiliaryBuffer:
@@ -158,7 +158,9 @@ class PPG(PPO):
         with torch.no_grad():
             pieces = torch.arange(size).split(max(1, 128 // self.length))
             seen = (self.buffer.read(rows, self.device)["observations"] for rows in pieces)
-            before = torch.cat([policy.action_parameters(policy.features(each)) for each in seen])
+            before = torch.cat(
+                [policy.action_parameters(policy.features(each), each) for each in seen]
+            )
         for _ in range(config.aux_epochs):
             for rows in minibatch_indices(size, each, self.device):
                 data = self.buffer.read(rows, self.device) | {"action_parameters": before[rows]}

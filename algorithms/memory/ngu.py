@@ -73,6 +73,9 @@ class FamilyPolicy(RecurrentQPolicy):
         )
         return actions, extras | played, (after, state[1])
 
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        return self.inspect_step({"observations": observations, "members": 0 * state[1]}, state[0])
+
 
 @register_algorithm("NGU")
 class NGU(R2D2[NGUConfig]):

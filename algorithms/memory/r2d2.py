@@ -131,10 +131,23 @@ class RecurrentQPolicy(GreedyPolicy):
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         return self.step({"observations": observations}, state, explore)
 
-    def step(self, data: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        return self.inspect_step({"observations": observations}, state)
+
+    def inspect_step(self, data: Tree, state: Tree) -> dict[str, Tensor]:
+        q, _ = self.legal_q_values(data, state)
+        return {"action_values": q.flatten(1), "values": q.amax(-1).mean(-1)}
+
+    def legal_q_values(self, data: Tree, state: Tree) -> tuple[Tensor, Tree]:
+        """Return one step's Q-values, with -inf for each illegal action, and the next memory."""
         outputs, after = self.unroll(tree_map(lambda part: part[:, None], data), state["memory"])
+        q = self.head.masked(outputs[:, 0, ..., 0])
+        return self.masking.q_values(q, data["observations"]), after
+
+    def step(self, data: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
+        q, after = self.legal_q_values(data, state)
         epsilon = torch.pow(self.epsilon, state["exponents"])
-        actions = self.choose(self.head.masked(outputs[:, 0, ..., 0]), epsilon, explore)
+        actions = self.choose(q, epsilon, explore)
         extras = {"state": state["memory"].half()} if self.stores_state else {}
         return actions, extras, state | {"memory": after}
 
@@ -147,6 +160,7 @@ class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
     """DQN with an LSTM, on replayed sequences that start from their stored state."""
 
     config_class: ClassVar[Any] = R2D2Config
+    supports_action_masks = True
 
     def __init__(self, config: ConfigT, policy: RecurrentQPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)
@@ -193,7 +207,8 @@ class R2D2(OffPolicyAlgorithm[ConfigT, RecurrentQPolicy]):
         config, (outputs, _) = self.config, policy.unroll(data, data["state"])
         with torch.no_grad():
             judged = outputs if config.double_q else data["target_outputs"]
-            best = policy.head.masked(judged[..., 0]).argmax(-1)
+            judged = policy.head.masked(judged[..., 0])
+            best = policy.masking.q_values(judged, data["observations"]).argmax(-1)
             values = of_actions(data["target_outputs"], best).mean((-2, -1))
             values = unsquash(values) if config.value_rescaling else values
             targets = n_step_returns(data, values, self.gammas(data), config.n_step)

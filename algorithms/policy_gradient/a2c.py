@@ -71,6 +71,8 @@ ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 class PolicyGradient(LearningAlgorithm[ConfigT, ActorCritic]):
     """The base of A2C and IMPALA: one network and one optimiser, with metrics each iteration."""
 
+    supports_action_masks = True
+
     def __init__(self, config: ConfigT, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)
         self.optimizer = Optimizer(policy, config)

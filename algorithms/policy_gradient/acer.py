@@ -61,7 +61,7 @@ class ACERPolicy(ReplayedPolicy):
         """Return the action parameters, and the critic's features."""
         network = self.network
         features = network.features(observations)
-        parameters = network.action_parameters(features)
+        parameters = network.action_parameters(features, observations)
         is_shared = network.value_encoder is None
         return parameters, features if is_shared else network.features(observations, critic=True)
 
@@ -98,6 +98,7 @@ class ACER(OffPolicyAlgorithm[ACERConfig, ACERPolicy]):
     """Retrace, truncated importance weights with bias correction, and a trust region."""
 
     config_class = ACERConfig
+    supports_action_masks = True
 
     def __init__(self, config: ACERConfig, policy: ACERPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)

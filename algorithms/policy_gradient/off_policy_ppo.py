@@ -67,6 +67,7 @@ class OffPolicyPPO(OffPolicyAlgorithm[OffPolicyPPOConfig, ReplayedPolicy]):
     """PPO's clipped loss on replayed steps, with n-step advantages from the current critic."""
 
     config_class = OffPolicyPPOConfig
+    supports_action_masks = True
 
     def __init__(
         self, config: OffPolicyPPOConfig, policy: ReplayedPolicy, device: torch.device

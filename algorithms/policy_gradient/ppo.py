@@ -107,6 +107,7 @@ class PPO(ComponentAlgorithm[PPOConfig]):
 
     config_class: ClassVar[type[PPOConfig]] = PPOConfig
     saved_attributes: ClassVar[tuple[str, ...]] = ("kl_factor",)
+    supports_action_masks = True
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)

@@ -36,7 +36,7 @@ class ApexPolicy(QPolicy):
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         self.draw_noise(explore)
-        q = self.q_values(self.outputs(observations))
+        q = self.masking.q_values(self.q_values(self.outputs(observations)), observations)
         return self.choose(q, torch.pow(self.epsilon, state), explore), {}, state
 
 

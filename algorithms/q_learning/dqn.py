@@ -118,8 +118,12 @@ class QPolicy(GreedyPolicy):
             outputs[..., 0] if is_scalar else outputs.softmax(-1) @ self.support
         )
 
+    def legal_q_values(self, observations: Tree) -> Tensor:
+        """Return the Q-values `[batch, branch, option]`, with -inf for each illegal action."""
+        return self.masking.q_values(self.q_values(self.outputs(observations)), observations)
+
     def forward(self, observations: Tree) -> Tensor:
-        return self.q_values(self.outputs(observations)).flatten(1)
+        return self.legal_q_values(observations).flatten(1)
 
     def draw_noise(self, is_on: bool = True) -> None:
         for layer in self.noisy_layers:
@@ -127,11 +131,11 @@ class QPolicy(GreedyPolicy):
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         self.draw_noise(explore)
-        return self.choose(self.q_values(self.outputs(observations)), self.epsilon, explore), {}
+        return self.choose(self.legal_q_values(observations), self.epsilon, explore), {}
 
     def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
         self.draw_noise(False)
-        q = self.q_values(self.outputs(observations))
+        q = self.legal_q_values(observations)
         return {"action_values": q.flatten(1), "values": q.amax(-1).mean(-1)}
 
 
@@ -143,6 +147,7 @@ class DQN(OffPolicyAlgorithm[ConfigT, QPolicy]):
     """Deep Q-learning: double, dueling and n-step, for discrete and multi-discrete actions."""
 
     config_class: ClassVar[Any] = DQNConfig
+    supports_action_masks = True
 
     def __init__(self, config: ConfigT, policy: QPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)
@@ -164,7 +169,9 @@ class DQN(OffPolicyAlgorithm[ConfigT, QPolicy]):
         policy, seen = self.policy, data["next_observations"]
         outputs = self.target.module.outputs(seen)
         judged = policy.outputs(seen) if self.config.double_q else outputs
-        best = of_actions(outputs, policy.q_values(judged).argmax(-1))
+        best = of_actions(
+            outputs, policy.masking.q_values(policy.q_values(judged), seen).argmax(-1)
+        )
         if self.config.num_atoms == 1:
             return torch.addcmul(data["rewards"][:, None], data["discounts"][:, None], best.mean(1))
         return project(best.softmax(-1).mean(1), policy.support, data["rewards"], data["discounts"])

@@ -51,13 +51,15 @@ class SoftQPolicy(ExploringPolicy):
 
     def forward(self, observations: Tree) -> Tensor:
         logits: Tensor = self.both(observations).amin(0) / self.alpha()
-        return logits
+        return self.masking.logits(logits, observations)
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         logits = self(observations)
         if not explore:
             return logits.argmax(-1), {}
-        return self.distribution.sample(logits * (not self.is_warming_up)), {}
+        if self.is_warming_up:
+            logits = self.masking.logits(torch.zeros_like(logits), observations)
+        return self.distribution.sample(logits), {}
 
 
 def soft_value(q: Tensor, alpha: Tensor) -> Tensor:
@@ -65,11 +67,18 @@ def soft_value(q: Tensor, alpha: Tensor) -> Tensor:
     return alpha * (q / alpha).logsumexp(-1)
 
 
+def masked_alpha_loss(alpha: Temperature, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:
+    """Scale the entropy target by each row's share of the largest entropy that its mask leaves."""
+    entropy, target = data["entropies"].mean(), alpha.target * data["shares"].mean()
+    return alpha.log_alpha * (entropy - target), {"alpha": alpha(), "entropy": entropy}
+
+
 @register_algorithm("SQN")
 class SQN(OffPolicyAlgorithm[SQNConfig, SoftQPolicy]):
     """Q-learning with a soft backup and a learnt temperature."""
 
     config_class = SQNConfig
+    supports_action_masks = True
 
     def __init__(self, config: SQNConfig, policy: SoftQPolicy, device: torch.device) -> None:
         super().__init__(config, policy, device)
@@ -86,9 +95,15 @@ class SQN(OffPolicyAlgorithm[SQNConfig, SoftQPolicy]):
                 self.policy.alpha(),
                 self.target.module.both(data["next_observations"]).amin(0),
             )
+            q = self.policy.masking.q_values(q[:, None], data["next_observations"])[:, 0]
             data["targets"] = data["rewards"] + data["discounts"] * soft_value(q, alpha)
             entropy = self.policy.distribution.entropy(self.policy(data["observations"]))
-        self.alpha_optimizer.step(Temperature.loss, entropy)
+        if masks := self.policy.masking.space:
+            counts = masks.legal(data["observations"]).sum(1)
+            shares = counts.log() / math.log(max(2, self.policy.distribution.width))
+            self.alpha_optimizer.step(masked_alpha_loss, {"entropies": entropy, "shares": shares})
+        else:
+            self.alpha_optimizer.step(Temperature.loss, entropy)
         return self.optimizer.step(self.loss, data)
 
     @independent_samples

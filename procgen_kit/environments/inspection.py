@@ -12,6 +12,13 @@ from gymnasium.wrappers import DelayObservation, FrameStackObservation
 
 from procgen_kit.environments.faults import layers
 from procgen_kit.environments.joint_env import JointEnv
+from procgen_kit.environments.masked_env import (
+    MaskedEnv,
+    legal_options,
+    refuse_turn_based_task,
+    with_action_masks,
+)
+from procgen_kit.environments.masks import MASK_KEY, action_sizes, sample_legal
 from procgen_kit.environments.one_env import reset_env, step_env
 from procgen_kit.environments.python_envs import PythonEnvs, Seat
 from procgen_kit.environments.spaces import reward_shape, space_tree
@@ -51,6 +58,7 @@ class Inspection:
                     if not isinstance(space := getattr(env, name), gymnasium.Space):
                         raise InputError(f"should be a Gymnasium space, not {space!r:.60}.")
                     space_tree(space)
+            refuse_turn_based_task(env)
             *_, game = layers(env)
             if isinstance(game, PythonEnvs):
                 self._play_raw(game)
@@ -81,7 +89,9 @@ class Inspection:
                         judge_observation(env.observation_space, observation, ())
                         judge_info(info)
                 with self._call(f"step {count + 1}"):
-                    observation, *rest = step_env(env, actions())
+                    action = actions(legal_options(env, observation, info))
+                    observation, *rest = step_env(env, action)
+                    info = rest[3]
                     judge_observation(env.observation_space, observation, ())
                     judge_outcome(
                         rest[0], rest[1], rest[2], rest[3], (), reward_shape(env.observation_space)
@@ -102,8 +112,9 @@ class Inspection:
                     ended = True
                     for _ in range(_SHORT_STEPS):
                         if ended:
-                            reset_env(env, None)
-                        observation, _, *flags, _ = step_env(env, actions())
+                            observation, info = reset_env(env, None)
+                        action = actions(legal_options(env, observation, info))
+                        observation, _, *flags, info = step_env(env, action)
                         ended = any(flags)
                         if watch.sees_reuse(observation):
                             raise InputError(
@@ -148,6 +159,9 @@ class Inspection:
         first_episode: bool = False,
     ) -> list[Trace]:
         """Each env gets the same actions, whichever others move with it."""
+        with self._call("reset"):
+            env = with_action_masks(env) if action_sizes(env.action_space) else env
+        legal = env.legal if isinstance(env, MaskedEnv) else [None] * env.num_envs
         everyone, chooser, watch = np.arange(env.num_envs), np.random.default_rng(0), _Watch()
         sources = [_action_source(env.action_space, row) for row in everyone.tolist()]
         traces: list[Trace] = [[] for _ in everyone]
@@ -170,7 +184,8 @@ class Inspection:
         while len(rows := np.flatnonzero(taken < goal)):
             if in_subsets:
                 rows = np.sort(chooser.choice(rows, chooser.integers(len(rows)) + 1, replace=False))
-            actions = tree_map(lambda *each: np.stack(each), *(sources[row]() for row in rows))
+            chosen = (sources[row](legal[row]) for row in rows)
+            actions = tree_map(lambda *each: np.stack(each), *chosen)
             hint = _SUBSET_HINT if len(rows) < env.num_envs else ""
             with self._call(f"step {taken[rows].max() + 1} of rows {rows.tolist()}", hint):
                 step = env.step(actions, rows)
@@ -178,6 +193,11 @@ class Inspection:
                     raise InputError(f"it should return a Step, not a {type(step).__name__}.")
                 judge_observation(env.observation_space, step.observations, rows.shape)
                 judge_outcome(*step[1:], rows.shape, reward_shape(env.observation_space))
+                if MASK_KEY in step.info and legal[0] is None and action_sizes(env.action_space):
+                    raise InputError(
+                        f'info["{MASK_KEY}"] is not read, as a vector env\'s reset has no info. Put'
+                        " the masks in the observations, or give the env an action_masks method."
+                    )
             record(rows, *step[:4])
             taken[rows] += 1
             ages[rows] += 1
@@ -258,7 +278,10 @@ def _checksum(tree: Tree) -> int:
     return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in leaves(tree)))
 
 
-def _action_source(space: gymnasium.Space[Any], seed: int) -> Callable[[], Any]:
+def _action_source(space: gymnasium.Space[Any], seed: int) -> Callable[[Any], Any]:
+    """Return a function from the legal options, or None for all, to a random action."""
     space = copy.deepcopy(space)
     space.seed(seed)
-    return space.sample
+    return lambda legal: (
+        space.sample() if legal is None else sample_legal(legal, space, space.np_random)
+    )

@@ -9,12 +9,12 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
+from procgen_kit.environments.masks import MASK_KEY, action_sizes, at_path, flags_of_one, mask_path
 from procgen_kit.environments.spaces import AgentSpace, is_image, space_tree, zeros
 from procgen_kit.environments.verdicts import judge_observation, judge_outcome
 from procgen_kit.errors import InputError, located, notify
 from procgen_kit.trees import Tree, leaves
 
-_MASK = "action_mask"
 _MOST_COMBINATIONS = 4096
 
 
@@ -36,6 +36,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.render_mode = "rgb_array"
         self._whole = [env.observation_space(name) for name in self._names]
         self._sights = [_without_mask(space, space) for space in self._whole]
+        self._mask_paths = list(map(mask_path, self._whole))
         self._moves = [env.action_space(name) for name in self._names]
         self.action_space, self._usable = _joint_actions(self._moves)
         sight = _common_space(self._sights)
@@ -116,20 +117,22 @@ class JointEnv(gymnasium.Env[Any, Any]):
             if self._flattens:
                 sight = spaces.flatten(self._sights[at], sight) * self._scales[at]
             joint["observations"][at, : len(sight)] = sight
-            holder = infos.get(name, {}) if self._sights[at] is self._whole[at] else whole
-            if _MASK in holder and self.observation_space.is_discrete:
-                self._set_mask(at, holder[_MASK])
+            path = self._mask_paths[at]
+            mask = at_path(whole, path) if path else infos.get(name, {}).get(MASK_KEY)
+            if mask is not None and self.observation_space.is_discrete:
+                self._set_mask(at, mask)
         joint["state"] = self._state(joint["observations"])
         return {key: each.copy() for key, each in joint.items()}
 
     def _set_mask(self, at: int, mask: Any) -> None:
-        if isinstance(mask, tuple) and np.ndim(mask[0]):  # One for each part of the action.
-            mask = functools.reduce(np.multiply.outer, mask).flatten()
-        if np.shape(mask) != (size := self._usable[at].sum(),):
-            raise InputError(
-                f"the action_mask of {self._names[at]} should have the shape ({size},),"
-                f" but has {np.shape(mask)}."
-            )
+        """Take a mask of an agent's combinations of options, or of each component's options."""
+        size, space = self._usable[at].sum(), self._moves[at]
+        is_by_component = isinstance(mask, tuple) and np.ndim(mask[0])
+        if is_by_component or np.shape(mask) != (size,):
+            with located(f"the action_mask of {self._names[at]}"):
+                flags = flags_of_one(mask, space)
+            parts = np.split(flags, np.cumsum(action_sizes(space))[:-1])
+            mask = functools.reduce(np.multiply.outer, parts).flatten()
         if np.any(mask):  # With no legal action, whichever is chosen is passed on.
             self._joint["action_masks"][at, :size] = mask
 
@@ -157,15 +160,15 @@ class JointEnv(gymnasium.Env[Any, Any]):
             action = self.np_random.choice(np.flatnonzero(legal))
         if isinstance(space, spaces.Discrete):
             return int(action + space.start)
-        digits = np.reshape(np.unravel_index(action, _choices(space)), space.shape)
+        digits = np.reshape(np.unravel_index(action, action_sizes(space)), space.shape)
         return (digits + getattr(space, "start", 0)).astype(space.dtype)
 
 
 def _without_mask(space: Space[Any], whole: Any) -> Any:
     """Of a space or of its value."""
-    if not isinstance(space, spaces.Dict) or _MASK not in space.spaces:
+    if not isinstance(space, spaces.Dict) or MASK_KEY not in space.spaces:
         return whole
-    rest = {key: whole[key] for key in space.spaces if key != _MASK}
+    rest = {key: whole[key] for key in space.spaces if key != MASK_KEY}
     if len(rest) == 1:
         return next(iter(rest.values()))
     return spaces.Dict(rest) if whole is space else rest
@@ -197,12 +200,6 @@ def _common_space(each: Sequence[Space[Any]]) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, each)),), np.float32)
 
 
-def _choices(space: Any) -> list[int]:
-    if isinstance(space, spaces.Discrete):
-        return [int(space.n)]
-    return np.broadcast_to(getattr(space, "nvec", 2), space.shape).flatten().tolist()  # type: ignore[no-any-return]
-
-
 def _joint_actions(each: Sequence[Any]) -> tuple[Space[Any], Any]:
     """Also `[agent, size]`: which entries an agent has, since smaller spaces are padded."""
     joint: Space[Any]
@@ -215,7 +212,7 @@ def _joint_actions(each: Sequence[Any]) -> tuple[Space[Any], Any]:
     elif all(
         isinstance(s, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) for s in each
     ):
-        sizes = [math.prod(_choices(space)) for space in each]
+        sizes = [math.prod(action_sizes(space)) for space in each]
         if max(sizes) > _MOST_COMBINATIONS:
             raise InputError(
                 f"an agent has {max(sizes):,} combinations of discrete actions, and at most"

@@ -1,23 +1,26 @@
 """Gymnasium envs, stepped as a vector: one after another, or each in a process of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from procgen_kit.environments.env_process import EnvProcess
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.joint_env import as_gymnasium
+from procgen_kit.environments.masks import MASK_KEY, action_sizes
 from procgen_kit.environments.one_env import draw, reset_env, step_env
 from procgen_kit.environments.spaces import examples, reward_shape
 from procgen_kit.environments.vector_env import Meter, Rows, Simulator, Step, VectorEnv
 from procgen_kit.errors import InputError
-from procgen_kit.seeding import derive_seed
+from procgen_kit.seeding import derive_seed, preserving_random_state
 from procgen_kit.trees import Tree, put, take
 
 
@@ -66,6 +69,37 @@ def in_subprocesses(wanted: bool) -> Iterator[None]:
         )
 
 
+class _MasksInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Adds what sb3-contrib's `action_masks()` returns to `info`, which can leave a subprocess."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = reset_env(self.env, seed)
+        return observation, self._with_mask(info)
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = step_env(self.env, action)
+        return *outcome, info if outcome[2] else self._with_mask(info)
+
+    def render(self) -> Any:
+        return draw(self.env)
+
+    def _with_mask(self, info: Any) -> Any:
+        return {**info, MASK_KEY: self.env.get_wrapper_attr("action_masks")()}
+
+
+def has_mask_method(env: gymnasium.Env[Any, Any]) -> bool:
+    return env.has_wrapper_attr("action_masks") and callable(env.get_wrapper_attr("action_masks"))
+
+
+def _mask_in(info: Any) -> Any:
+    return info.get(MASK_KEY) if isinstance(info, Mapping) else None
+
+
+def _global_random_state() -> Any:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().tolist()
+
+
 class PythonEnvs(Simulator):
     guard: FaultGuard | None = None
     """With a guard, an env that fails is replaced on its own while the others play on."""
@@ -91,20 +125,47 @@ class PythonEnvs(Simulator):
                     " OldGymGame, whose steps and score are counted in the runner's process."
                     " Remove the key, and use num_env_runners for more processes."
                 )
+        self.masks: list[Any] = [None] * len(seeds)
+        """Each env's latest `info["action_mask"]`."""
+        self._has_mask_method, self._refuses_masks = isinstance(first, _MasksInInfo), False
+        self._first_reset: Any = None
         self._envs = [] if request else [first]
         self._envs += map(self._build, self._seats[len(self._envs) :])
 
+    def find_masks(self, guard: FaultGuard) -> bool:
+        """Return whether the envs give action masks in `info`, by resetting the first one early.
+
+        Its outcome, or its error, is kept for `reset`, so the env sees the same calls as ever.
+        """
+        if self._has_mask_method or self._seats[0].game:
+            return self._has_mask_method
+        with preserving_random_state():
+            before = _global_random_state()
+            try:
+                outcome = guard.call(reset_env, self._envs[0], self._seats[0].seed, is_first=True)
+            except Exception as error:
+                outcome = error
+            # An env that draws from the global generators resets again, once they are seeded.
+            if isinstance(outcome, Exception) or _global_random_state() == before:
+                self._first_reset = outcome
+        self._refuses_masks = isinstance(outcome, Exception) or _mask_in(outcome[1]) is None
+        return not self._refuses_masks
+
     def reset(self, rows: Rows) -> Tree:
         for row in rows.tolist():
-            if isinstance(env := self._envs[row], EnvProcess):
+            is_done = row == 0 and self._first_reset is not None
+            if isinstance(env := self._envs[row], EnvProcess) and not is_done:
                 env.start_reset(self._seats[row].next_seed)
         for row in rows.tolist():
             outcome = None
             while outcome is None:
                 seat = self._seats[row]
-                outcome = self._attempt(row, reset_env, seat.next_seed)
+                outcome = self._attempt(
+                    row, reset_env if row else self._reset_first, seat.next_seed
+                )
                 seat.is_new = False
             put(self._observations, row, outcome[0])
+            self.masks[row] = _mask_in(outcome[1])
         return take(self._observations, rows)
 
     def step(self, actions: Tree, rows: Rows) -> Step:
@@ -128,8 +189,14 @@ class PythonEnvs(Simulator):
                 continue
             observation, rewards[at], terminated[at], truncated[at], info = outcome
             put(self._observations, row, observation)
+            self.masks[row] = info.get(MASK_KEY)
             for key, value in info.items():
                 infos.setdefault(key, [None] * count)[at] = value
+        if self._refuses_masks and any(mask is not None for mask in infos.get(MASK_KEY, ())):
+            raise InputError(
+                f'the env\'s step gives info["{MASK_KEY}"], but its first reset did not.'
+                " Return the mask from reset too."
+            )
         return Step(take(self._observations, rows), rewards, terminated, truncated, infos)
 
     def render(self, row: int) -> NDArray[np.uint8]:
@@ -149,7 +216,15 @@ class PythonEnvs(Simulator):
                 env = self._make()
         finally:
             current_seat.reset(token)
-        return as_gymnasium(env)
+        single = as_gymnasium(env)
+        is_masked = has_mask_method(single) and action_sizes(single.action_space)
+        return _MasksInInfo(single) if is_masked else single
+
+    def _reset_first(self, env: gymnasium.Env[Any, Any], seed: int | None) -> Any:
+        outcome, self._first_reset = self._first_reset, None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome or reset_env(env, seed)
 
     def _build(self, seat: Seat) -> gymnasium.Env[Any, Any]:
         if self._in_subprocesses:

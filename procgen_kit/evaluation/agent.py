@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from procgen_kit.checkpoints.search import best_of_run, find_checkpoint
+from procgen_kit.environments.masks import MaskedSpace, require_a_legal_action
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, located, print_notice
 from procgen_kit.evaluation.gymnasium_env import GymnasiumVectorEnv
@@ -162,7 +163,13 @@ class Agent:
                 raise InputError(f"observations: should be {example.dtype}, not {array.dtype}.")
             return torch.from_numpy(array.astype(example.dtype, order="C")).to(self.device)
 
-        return tree_map(convert, self._example, observations)
+        if not isinstance(space := self.observation_space, MaskedSpace):
+            return tree_map(convert, self._example, observations)
+        if not isinstance(observations, Mapping) or observations.keys() != space.keys():
+            raise InputError(f"observations: should be a dict with the keys {list(space)}.")
+        tensors = tree_map(convert, self._example, observations)
+        require_a_legal_action(to_arrays(space.legal(tensors)), self.action_space)
+        return tensors
 
     def _state_for(self, seen: Tree, episode_start: Any) -> Tree:
         """Return a copy of the memory, cleared where an episode starts. None if there is none."""

@@ -1,6 +1,7 @@
 """A trial: one fully validated run, and the env and policy that it describes."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Annotated, Any
@@ -12,6 +13,12 @@ from torch import nn
 from procgen_kit.checkpoints.pretrained import load_policy
 from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
+from procgen_kit.environments.masked_env import (
+    OPT_OUT,
+    MaskedEnv,
+    refuse_turn_based_task,
+    with_action_masks,
+)
 from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
 from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
@@ -42,6 +49,8 @@ class Experiment(Options):
     """A name from `procgen-kit list envs`, or an EnvPool or Gymnasium id."""
     run: str
     """A name from `procgen-kit list algorithms`."""
+    action_masks: Annotated[bool, Added(before=False)] = True
+    """Take only the actions that the env's action masks allow, if it gives any."""
     stop: Any = None
     """Results and the values at which they end the run."""
     config: Any = None
@@ -167,6 +176,27 @@ class Trial:
                     " For one Gymnasium env, use register_env."
                 )
             self._check_agents(env)
+            refuse_turn_based_task(env)
+        if not self.experiment.action_masks:
+            return self._preprocessed(env)
+        with ExitStack() as on_error:
+            on_error.callback(env.close)
+            env = with_action_masks(env, self.config.env_timeout_s, self._preprocessed)
+            if isinstance(env, MaskedEnv):
+                self._check_masks()
+            on_error.pop_all()
+        return env
+
+    def _check_masks(self) -> None:
+        # Recorded play has no masks, so an algorithm that reads it cannot inherit their support.
+        is_supported = getattr(self.algorithm, "supports_action_masks", False)
+        if not is_supported or hasattr(self.config, "input"):
+            raise InputError(
+                f"env: '{self.experiment.env}' gives action masks, which {self.experiment.run}"
+                f" cannot honour. PPO, DQN and their kin can. {OPT_OUT}"
+            )
+
+    def _preprocessed(self, env: VectorEnv) -> VectorEnv:
         if self.config.preprocessor:
             with located("config.preprocessor"):
                 return Preprocessed(

@@ -35,6 +35,7 @@ class ActorCritic(Policy):
         super().__init__()
         self.distribution = distribution or distribution_for(task.action_space)
         self.temperature: float = getattr(config, "temperature", 1)
+        self.masking = task.masking
         self.encoder, width = task.make_encoder()
         has_heads = any(getattr(layer, "has_heads", False) for layer in self.encoder.modules())
         has_images = any(map(is_image, leaves(space_tree(task.observation_space))))
@@ -80,16 +81,19 @@ class ActorCritic(Policy):
         state = inputs["state"][:, int(second)]
         return self.memories[second](features, state, inputs.get("starts"))  # type: ignore[no-any-return]
 
-    def action_parameters(self, features: Tensor) -> Tensor:
+    def action_parameters(self, features: Tensor, observations: Tree = None) -> Tensor:
+        """Return the distribution's parameters. `observations` supply any action masks."""
         parameters: Tensor = self.action_head(features)
         if self.log_std is None:
-            return parameters
+            if self.memories and observations is not None:
+                observations = observations["observations"]
+            return self.masking.logits(parameters, observations)
         return torch.cat([parameters, self.log_std.expand(*parameters.shape[:-1], -1)], -1)
 
     def forward(self, observations: Tree) -> tuple[Tensor, Tensor]:
         """The distribution's parameters `[batch, width]`, and the values `[batch]`."""
         features = self.features(observations)
-        parameters = self.action_parameters(features)
+        parameters = self.action_parameters(features, observations)
         if self.value_encoder is not None:
             features = self.features(observations, critic=True)
         return parameters, self.value_head(features)
@@ -118,7 +122,8 @@ class ActorCritic(Policy):
         features, states = zip(
             *(self._features(inputs, bool(at)) for at in range(len(self.memories))), strict=True
         )
-        parameters, values = self.action_parameters(features[0]), self.value_head(features[-1])
+        parameters = self.action_parameters(features[0], inputs)
+        values = self.value_head(features[-1])
         actions, extras = self._choose(parameters[:, 0], values[:, 0], explore)
         after = torch.stack(states, 1)
         return actions, extras | {"state": state, "next_state": after}, after

@@ -1,5 +1,6 @@
 """A policy: everything that choosing an action needs, and all that rollout loads."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from procgen_kit.environments.masks import MaskedSpace
 from procgen_kit.environments.spaces import AgentSpace, examples
 from procgen_kit.errors import InputError
 from procgen_kit.learning.devices import IS_MODEL
 from procgen_kit.learning.distributions import Categorical
+from procgen_kit.learning.masking import Masking
 from procgen_kit.learning.normalizers import ObservationNormalizer
 from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
@@ -65,6 +68,11 @@ class Task:
     action_space: Space[Any]
     _make_model: Callable[[Space[Any], int], nn.Module]
 
+    @property
+    def masking(self) -> Masking:
+        """What applies the env's action masks, if it has any, to logits and Q-values."""
+        return Masking(self.observation_space)
+
     def for_agents(self, agents: list[int]) -> "Task":
         """With an `AgentSpace`: for a network that reads the observation of any one of these."""
         assert isinstance(self.observation_space, AgentSpace)
@@ -93,7 +101,12 @@ class Task:
 
         With `extra_inputs` it takes a pair: the observations, and so many numbers beside each.
         """
-        model = self._make_model(self.observation_space, extra_inputs)
+        space = self.observation_space
+        model = self._make_model(
+            space.original if isinstance(space, MaskedSpace) else space, extra_inputs
+        )
+        if isinstance(space, MaskedSpace) and space.is_added:
+            _hide_masks(model, space, bool(extra_inputs))
         example = to_tensors(examples(self.observation_space, 2))
         example = (example, torch.zeros(2, extra_inputs)) if extra_inputs else example
         with torch.no_grad():
@@ -110,6 +123,19 @@ class Task:
             raise InputError(f"for 2 observations a model should return [2, width], not {found}.")
         vars(model)[IS_MODEL] = True
         return model, features.shape[1]
+
+
+def _hide_masks(model: nn.Module, space: MaskedSpace, takes_pair: bool) -> None:
+    """Show `model` the observations as the env gave them. A hook keeps its weights' names."""
+    model.register_forward_pre_hook(functools.partial(_without_masks, space, takes_pair))
+    for layer in model.modules():
+        if isinstance(layer, ObservationNormalizer):
+            layer.select = space.as_given
+
+
+def _without_masks(space: MaskedSpace, takes_pair: bool, _: nn.Module, arguments: Any) -> Any:
+    (inputs,) = arguments
+    return ((space.as_given(inputs[0]), inputs[1]) if takes_pair else space.as_given(inputs),)
 
 
 def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:

@@ -31,6 +31,7 @@ class ExploringPolicy(Policy):
     def __init__(self, config: OffPolicyConfig, task: Task) -> None:
         super().__init__()
         self.register_buffer("timesteps", torch.zeros((), dtype=torch.int64))
+        self.masking = task.masking
         self._random_timesteps = config.random_timesteps
         space = task.observation_space
         parts = space.spaces if isinstance(space, spaces.Dict) else {}
