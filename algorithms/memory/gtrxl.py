@@ -76,8 +76,10 @@ class Layer(nn.Module):
         new, normed = len(distances), self.attention_norm(seen)
         query = by_head(self.query(normed[:, -new:]))
         key, value = map(by_head, self.key_value(normed).chunk(2, -1))
-        by_content = (query + self.biases[0]) @ key.mT
-        by_distance = (query + self.biases[1]) @ by_head(self.place(self.sinusoids)).mT
+        by_content = (query + self.biases[0]) @ key.transpose(-2, -1)
+        by_distance = (query + self.biases[1]) @ by_head(self.place(self.sinusoids)).transpose(
+            -2, -1
+        )
         scores = by_content + by_distance.gather(-1, distances.expand_as(by_content))
         scores = (scores / query.shape[-1] ** 0.5).masked_fill(~allowed[:, None], -torch.inf)
         recalled = self.merge((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
@@ -102,7 +104,7 @@ class TransformerMemory(Memory):
     def forward(self, features: Tensor, state: Tree, starts: Tensor | None) -> tuple[Tensor, Tree]:
         count, new, _ = features.shape
         starts = features.new_zeros(count, new, dtype=torch.bool) if starts is None else starts
-        episodes = torch.cat([state["is_kept"].long() - 1, starts.cumsum(1)], 1)
+        episodes = torch.cat([state["is_kept"].long() - 1, starts.long().cumsum(1)], 1)
         times = torch.arange(self.context + new, device=features.device)
         distances = times[-new:, None] - times
         is_near = (distances >= 0) & (distances <= self.context)

@@ -67,7 +67,7 @@ class FamilyPolicy(RecurrentQPolicy):
         return super().initial_state(seats), seats % self.members.num_embeddings
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
-        played = {"members": state[1] * explore}
+        played = {"members": state[1] * int(explore)}
         actions, extras, after = self.step(
             {"observations": observations, **played}, state[0], explore
         )

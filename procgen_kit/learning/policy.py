@@ -148,7 +148,7 @@ def over_time(function: Callable[[Tree], Tree], sequences: Tree) -> Any:
     """Apply a function of `[batch, ...]` to `[batch, time, ...]`."""
     shape = leaves(sequences)[0].shape[:2]
     outputs = function(tree_map(lambda part: part.flatten(0, 1), sequences))
-    return tree_map(lambda part: part.unflatten(0, shape), outputs)
+    return tree_map(lambda part: part.reshape(*shape, *part.shape[1:]), outputs)
 
 
 def frames_to_float(frames: Tensor) -> Tensor:
