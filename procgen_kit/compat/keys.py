@@ -1,29 +1,58 @@
 """What becomes of each key from Ray 0.8 and later RLlib. docs/old-keys.md is made from this."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Renamed:
+    """The key is honoured under another name."""
+
     to: str
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Inert:
+    """The key is accepted with any value, and has no effect."""
+
     why: str
 
 
 @dataclass(frozen=True)
 class Only:
-    """Inert with one of these values, and refused with any other."""
+    """The key is inert with one of these values, and refused with any other."""
 
     values: tuple[Any, ...]
     instead: str
 
+    def allows(self, value: Any) -> bool:
+        """A section in which everything is off counts as empty."""
+        is_empty = isinstance(value, dict) and all(each in OFF for each in value.values())
+        return ({} if is_empty else value) in self.values
 
-Rule = Renamed | Inert | Only
+
+class Condition(Enum):
+    """A property of an experiment on which a key's effect depended."""
+
+    ATARI = "On Atari"
+    FILTERED = "With an `observation_filter`"
+    LSTM = "With `use_lstm`"
+    MODEL_GIVES_OUTPUTS = "With a built-in model, unless `hiddens` follow it"
+    OTHER_HEAD_ACTIVATION = "With `post_fcnet_hiddens`, if it differs from `conv_activation`"
+    PRIORITIZED = "With prioritized replay"
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """The key follows `rule` under the condition. Elsewhere it had no effect, and has none."""
+
+    condition: Condition
+    rule: Renamed | Only
+
+
+Rule = Renamed | Inert | Only | Conditional
 OFF: tuple[Any, ...] = (None, False, 0, "", {}, [])
 
 
@@ -33,7 +62,7 @@ def _each(rule: Rule, names: str) -> dict[str, Rule]:
 
 _STOCK = "Remove it, or use RLlib's own algorithm, as in `run: rllib/PPO`."
 _TORCH = Inert("everything runs on torch")
-_SYNCHRONOUS = Inert("sampling is dense and needs no tuning")
+_THROUGHPUT = Inert("it tuned the speed or memory of RLlib's own pipeline")
 _FAULTS = Inert("failed runners and envs are always replaced")
 _LOGGING = Inert("the kit has its own results and logs")
 _EVALUATION = Inert("evaluation runs in the trial's own process")
@@ -42,7 +71,11 @@ _MEMORY = Inert("Ray no longer takes memory quotas")
 EXPERIMENT: dict[str, Rule] = {
     "storage_path": Renamed("local_dir"),
     **_each(Inert("a trial whose process dies always resumes"), "max_failures"),
-    **_each(Inert("results are always written straight to their folder"), "sync_on_checkpoint"),
+    **_each(
+        Inert("results are always written straight to their folder"),
+        "sync_on_checkpoint sync_to_driver",
+    ),
+    "trial_name_creator": Only(OFF, "Trials are named by their grid values. Remove it."),
     **_each(_LOGGING, "loggers verbose log_to_file"),
     "resources_per_trial": Only(OFF, "Use num_env_runners and num_gpus_per_learner in config."),
     "export_formats": Only(OFF, "Use `procgen-kit export`."),
@@ -96,8 +129,10 @@ CONFIG: dict[str, Rule] = {
         """buffer_size prioritized_replay prioritized_replay_alpha prioritized_replay_beta
         final_prioritized_replay_beta prioritized_replay_beta_annealing_timesteps""",
     ),
-    **_each(Inert("new samples get the highest priority so far"), "worker_side_prioritization"),
-    "vtrace": Only((True,), "IMPALA always uses V-trace. Without it, use A2C."),
+    "worker_side_prioritization": Conditional(
+        Condition.PRIORITIZED, Only(OFF, "New samples get the highest priority so far. Remove it.")
+    ),
+    "vtrace": Only((True,), "IMPALA and APPO always use V-trace. Without it, use A2C or PPO."),
     "vtrace_drop_last_ts": Inert("V-trace bootstraps after the last step, and drops none"),
     "gpu": Inert("RLlib never read it; see `num_gpus_per_learner`"),
     "lr_schedule": Renamed("lr", "A schedule overrides `lr`."),
@@ -119,9 +154,9 @@ CONFIG: dict[str, Rule] = {
         enable_env_runner_and_connector_v2 _disable_preprocessor_api""",
     ),
     **_each(
-        _SYNCHRONOUS,
+        _THROUGHPUT,
         """sample_async compress_observations remote_worker_envs remote_env_batch_wait_ms
-        shuffle_sequences create_env_on_driver create_env_on_local_worker disable_env_checking""",
+        use_exec_api create_env_on_driver create_env_on_local_worker disable_env_checking""",
     ),
     **_each(
         _FAULTS,
@@ -134,8 +169,18 @@ CONFIG: dict[str, Rule] = {
         "evaluation_num_workers evaluation_num_env_runners evaluation_parallel_to_training",
     ),
     **_each(_MEMORY, "memory object_store_memory memory_per_worker object_store_memory_per_worker"),
-    "synchronize_filters": Inert("all runners share one observation filter"),
-    "preprocessor_pref": Inert("Atari games come preprocessed, and other envs need none"),
+    "shuffle_sequences": Only((True,), "Minibatches are always shuffled. Remove it."),
+    "synchronize_filters": Conditional(
+        Condition.FILTERED, Only((True,), "All runners share one filter. Remove it.")
+    ),
+    "preprocessor_pref": Conditional(
+        Condition.ATARI,
+        Only(
+            ("deepmind",),
+            "Remove it, and set img_height, img_width, gray_scale, stack_num and frame_skip in"
+            " env_config.",
+        ),
+    ),
     **_each(
         Inert("it concerns RLlib's own format for offline data"),
         """input_evaluation output_compress_columns output_max_file_size postprocess_inputs
@@ -161,19 +206,60 @@ CONFIG: dict[str, Rule] = {
         ("sampler",), "This algorithm reads no data. See docs/data.md for those that do."
     ),
     **_each(
-        Only(OFF, "Film a checkpoint with `rollout --video-dir`."), "monitor record_env render_env"
+        Only(OFF, "Record a checkpoint with `rollout --video-dir`."),
+        "monitor record_env render_env",
     ),
     "callbacks": Only(OFF, "Put your hooks in callbacks.py, which is always used."),
     "custom_eval_function": Only(OFF, "Use on_train_result in callbacks.py."),
     "in_evaluation": Only(OFF, "Remove it."),
+    **_each(Only(OFF, "Remove it."), "optimizer custom_resources_per_worker _fake_sampler"),
     **_each(
-        Only(OFF, "Remove it."),
-        """optimizer custom_resources_per_worker extra_python_environs_for_driver
-        extra_python_environs_for_worker""",
+        Only(OFF, "Remove it, and export the variables before Ray starts."),
+        "extra_python_environs_for_driver extra_python_environs_for_worker",
     ),
     "output": Only(OFF, _STOCK),
     "multiagent": Only(OFF, "Envs have one agent. Remove it."),
 }
+
+IMPALA: dict[str, Rule] = {
+    **_each(
+        _THROUGHPUT,
+        """num_data_loader_buffers num_aggregation_workers learner_queue_size learner_queue_timeout
+        max_sample_requests_in_flight_per_worker""",
+    ),
+    "broadcast_interval": Only((1,), "Remove it, or write `run: rllib/IMPALA`."),
+    "minibatch_buffer_size": Only((1,), "A batch's epochs follow one another. Remove it."),
+    "replay_proportion": Only(OFF, "Remove it, or replay with `run: ACER`."),
+    "replay_buffer_num_slots": Inert("only `replay_proportion` used it"),
+    "opt_type": Only(("adam",), "The optimizer is Adam. Remove it, and tune lr again."),
+    **_each(Inert("only RMSProp used it"), "decay momentum epsilon"),
+}
+"""Further keys of `config` for IMPALA and APPO."""
+
+IGNORED_BY_RLLIB = ("vtrace", "minibatch_buffer_size", "replay_proportion", "opt_type")
+"""Keys that RLlib's own IMPALA and APPO still take, but honour at one value only."""
+
+OFF_POLICY: dict[str, Rule] = {
+    "grad_norm_clipping": Renamed("grad_clip"),
+    **_each(
+        Renamed("epsilon", "A fraction is one of `schedule_max_timesteps`."),
+        "exploration_final_eps exploration_fraction",
+    ),
+    "beta_annealing_fraction": Renamed("replay_buffer_config", "As a schedule for `beta`."),
+    "per_worker_exploration": Renamed("epsilon_spread", "True needs `run: APEX`."),
+    "schedule_max_timesteps": Inert("it counts only beside one of those fractions"),
+    "prioritized_replay_eps": Conditional(
+        Condition.PRIORITIZED, Only((1e-6,), "The constant is fixed. Remove it.")
+    ),
+    "soft_q": Only(OFF, "Write `exploration: multinomial` and `epsilon: 1`."),
+    "softmax_temp": Inert("only `soft_q` used it"),
+    "parameter_noise": Only(OFF, "Write `noisy: true`, for learnt noise on the weights."),
+    **_each(
+        _THROUGHPUT,
+        "optimizer.max_weight_sync_delay optimizer.num_replay_buffer_shards optimizer.debug",
+    ),
+}
+"""Further keys of `config` for DQN, Ape-X and the other algorithms with replay."""
 
 KNOWN_TO_RLLIB = {
     *("lambda_", "train_batch_size_per_learner", "use_kl_loss", "use_gae", "use_critic"),
@@ -192,13 +278,32 @@ MODEL: dict[str, Rule] = {
     **_each(
         _UNUSED,
         """conv_filters conv_activation fcnet_hiddens fcnet_activation head_fcnet_hiddens
-        post_fcnet_activation no_final_linear max_seq_len lstm_cell_size state_shape
-        lstm_use_prev_action_reward lstm_use_prev_action lstm_use_prev_reward _time_major""",
+        max_seq_len lstm_cell_size state_shape _time_major""",
+    ),
+    "no_final_linear": Conditional(
+        Condition.MODEL_GIVES_OUTPUTS,
+        Only(OFF, "A linear layer always gives the outputs. Remove it, or write a custom_model."),
+    ),
+    "post_fcnet_activation": Conditional(
+        Condition.OTHER_HEAD_ACTIVATION,
+        Only((), "The head uses conv_activation. Set that instead, or write `run: rllib/PPO`."),
+    ),
+    **_each(
+        Conditional(
+            Condition.LSTM,
+            Only(OFF, "The LSTM sees only observations. Remove it, or write `run: rllib/PPO`."),
+        ),
+        "lstm_use_prev_action_reward lstm_use_prev_action lstm_use_prev_reward",
     ),
     "free_log_std": Inert("a Gaussian's deviation never depends on the observation"),
+    "dim": Conditional(Condition.ATARI, Renamed("env_config.img_height", "And as `img_width`.")),
+    "framestack": Conditional(Condition.ATARI, Renamed("env_config.stack_num", "It is 4 or 1.")),
     **_each(
-        Inert("Atari frames are 4 stacked grey 84 by 84 images"),
-        "framestack dim grayscale zero_mean",
+        Inert(
+            "only `preprocessor_pref: rllib` read it. For Atari in colour, write"
+            " `gray_scale: false` in `env_config`"
+        ),
+        "grayscale zero_mean",
     ),
     "use_attention": Only(OFF, "Use `use_lstm`, `run: GTrXL` or `run: rllib/PPO`."),
     "custom_action_dist": Only(OFF, "Give your algorithm a Policy of its own."),
@@ -206,7 +311,7 @@ MODEL: dict[str, Rule] = {
 
 ENV_CONFIG: dict[str, Rule] = {
     **_each(Inert("each game's score range is built in"), "return_min return_blind return_max"),
-    **_each(Inert("`rollout --video-dir` films without it"), "render_mode"),
+    **_each(Inert("`rollout --video-dir` records without it"), "render_mode"),
     "rollout": Inert("rollout needs no flag"),
     "rand_seed": Only((None,), "Set config.seed, from which each env's seed is derived."),
 }

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from procgen_kit.compat import keys
-from procgen_kit.compat.env_ids import successor
-from procgen_kit.compat.keys import Only, Renamed, Rule
+from procgen_kit.compat.env_ids import is_atari, successor
+from procgen_kit.compat.keys import Condition, Conditional, Inert, Only, Renamed, Rule
+from procgen_kit.compat.model_keys import atari_settings, model_conditions, rename_for_rllib
 from procgen_kit.compat.off_policy import convert_off_policy
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.trial import ROLLOUT_KEYS, find_algorithm
@@ -79,6 +80,8 @@ class _Translation:
     def __init__(self, is_old: bool) -> None:
         self._is_old = is_old
         self._inert: dict[str, None] = {}
+        self._conditions: set[Condition] = set()
+        self._atari_settings: dict[str, Any] = {}
 
     def report(self) -> None:
         if self._inert:
@@ -89,7 +92,7 @@ class _Translation:
     def experiment(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values = self._section(given, keys.EXPERIMENT, (), "")
         config = as_mapping(values.get("config"), "config")
-        if "env" in config and values.setdefault("env", config["env"]) == config["env"]:
+        if "env" in config and config["env"] in (None, values.setdefault("env", config["env"])):
             del config["env"]
         stop = flattened(as_mapping(values.get("stop"), "stop"), "/")
         values["stop"] = self._section(stop, keys.STOP, (), "stop.")
@@ -98,11 +101,23 @@ class _Translation:
         with located("run"):
             config_class = find_algorithm(values["run"]).config_class
         with located("env"):
-            values["env"], is_atari = successor(values["env"])
+            values["env"], implied = successor(values["env"])
             env_options = find_env(values["env"]).options
+        if is_atari(values["env"]):
+            self._conditions.add(Condition.ATARI)
+        model = config.get("model")
+        if implied is not None and isinstance(model, dict) and model.get("custom_preprocessor"):
+            raise InputError(
+                "config.model.custom_preprocessor: used to get Atari's raw frames. Write"
+                f" `env: {values['env']}`, and say in env_config what it gets now: img_height,"
+                " img_width, gray_scale, stack_num and frame_skip."
+            )
+        if implied:
+            given = as_mapping(config.get("env_config"), "config.env_config")
+            config["env_config"] = implied | given
         values["config"] = self._config(config, config_class, env_options)
         if (
-            is_atari
+            implied is not None
             and issubclass(config_class, LearningConfig)
             and config.get("clip_rewards") is None
         ):
@@ -132,12 +147,35 @@ class _Translation:
         elif "vf_share_layers" in config:
             model["vf_share_layers"] = config.pop("vf_share_layers")
         _convert_values(config, accepted)
+        if config.get("observation_filter") == "MeanStdFilter":
+            self._conditions.add(Condition.FILTERED)
+        rules = keys.CONFIG
         if issubclass(config_class, OffPolicyConfig):
             convert_off_policy(config, model, accepted, self._drop)
-        config = self._section(config, keys.CONFIG, accepted, "config.")
+            rules = rules | keys.OFF_POLICY
+            default = config_class.model_fields["replay_buffer_config"].default
+            buffer = as_mapping(config.get("replay_buffer_config"), "config.replay_buffer_config")
+            if buffer.get("type", getattr(default, "type", None)) == "prioritized":
+                self._conditions.add(Condition.PRIORITIZED)
+        elif "vtrace_clip_rho_threshold" in accepted:
+            rules = rules | keys.IMPALA
+            for key in keys.IGNORED_BY_RLLIB:
+                if config_class.is_stock and config.get(key) is not None:
+                    _check(rules[key], config[key], f"config.{key}")
+        config = self._section(config, rules, accepted, "config.")
 
         if issubclass(config_class, LearningConfig):
+            has_hiddens = "hiddens" in accepted and config.get("hiddens") != []
+            self._conditions |= model_conditions(model, has_hiddens)
             config["model"] = self._model(model, config_class, is_old)
+            for key, value in self._atari_settings.items():
+                env_config = as_mapping(config.get("env_config"), "config.env_config")
+                if env_config.setdefault(key, value) != value:
+                    raise InputError(
+                        f"config.env_config.{key}: differs from what model.dim or"
+                        " model.framestack asks for. Keep one."
+                    )
+                config["env_config"] = env_config
         else:  # It learns nothing, so a learner's keys cannot matter.
             self._inert.update(dict.fromkeys(["model"] * bool(model)))
             for key in [key for key in config if key not in accepted]:
@@ -165,6 +203,8 @@ class _Translation:
         )
         if config_class.is_stock and not name:
             accepted: Collection[str] = config_class.stock_model_keys
+            rename_for_rllib(model)
+            self._take_atari_keys(model, accepted)
             return self._section(model, keys.MODEL, accepted, place) | (
                 {"custom_model_config": own} if own else {}
             )
@@ -177,11 +217,17 @@ class _Translation:
             accepted = [*accepted, "lstm_cell_size", "max_seq_len"]
         elif "use_lstm" in model:
             del model["use_lstm"]
+        taken = self._take_atari_keys(model, accepted)
         if is_open(options):  # An old model reads these from its model_config.
+            own |= taken
+            for key in model.keys() & keys.MODEL.keys() if model.get("use_lstm") else ():
+                rule = keys.MODEL[key]  # The LSTM is the kit's, so the model cannot honour these.
+                if isinstance(rule, Conditional) and rule.condition is Condition.LSTM:
+                    _check(rule.rule, model[key], place + key)
             own |= {
                 key: model.pop(key)
                 for key in list(model)
-                if isinstance(keys.MODEL.get(key), keys.Inert) and key not in accepted
+                if isinstance(keys.MODEL.get(key), Inert | Conditional) and key not in accepted
             }
         elif is_old:  # Ray 0.8 let a model ignore its options. A near miss is still a typo.
             for key in [
@@ -191,6 +237,14 @@ class _Translation:
             if name and "vf_share_layers" in model:
                 self._drop(model, "vf_share_layers", place)
         return self._section(model, keys.MODEL, accepted, place) | {"custom_model_config": own}
+
+    def _take_atari_keys(self, model: dict[str, Any], accepted: Collection[str]) -> dict[str, Any]:
+        """On Atari, remove and return the keys of `model` that shape the env's frames."""
+        if Condition.ATARI not in self._conditions:
+            return {}
+        taken = {k: model.pop(k) for k in ("dim", "framestack") if k in model and k not in accepted}
+        self._atari_settings = atari_settings(taken)
+        return taken
 
     def _with_env_config(
         self, config: dict[str, Any], options: type[Options], place: str
@@ -214,8 +268,9 @@ class _Translation:
         spelled: dict[str, str] = {}
         for key, value in given.items():
             rule, name = None if key in accepted else rules.get(key), key
-            if isinstance(rule, Only) and value not in rule.values:
-                raise InputError(f"{place}{key}: {value!r:.60} is not supported. {rule.instead}")
+            if isinstance(rule, Conditional) and rule.condition in self._conditions:
+                rule = rule.rule
+            _check(rule, value, place + key)
             if isinstance(rule, Renamed):
                 name = rule.to
             elif rule:
@@ -233,8 +288,17 @@ class _Translation:
         self._inert[(place + key).removeprefix("config.")] = None
 
 
+def _check(rule: Rule | None, value: Any, place: str) -> None:
+    if isinstance(rule, Only) and not rule.allows(value):
+        raise InputError(f"{place}: {value!r:.60} is not supported. {rule.instead}")
+
+
 def _convert_values(config: dict[str, Any], accepted: Collection[str]) -> None:
-    """The renamings that change more than the name."""
+    """Rewrite, in place, the keys whose values are written differently today."""
+    if config.get("evaluation_interval") == 0:
+        config["evaluation_interval"] = None
+    if config.get("observation_filter") == "ConcurrentMeanStdFilter":
+        config["observation_filter"] = "MeanStdFilter"
     for key in ("lr", "entropy_coeff"):
         if (schedule := config.pop(f"{key}_schedule", None)) is not None:
             config[key] = schedule
