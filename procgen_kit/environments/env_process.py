@@ -17,6 +17,7 @@ from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory
 
 from procgen_kit.environments.forking import FORK, Child
 from procgen_kit.environments.one_env import draw, reset_env, step_env
+from procgen_kit.environments.spaces import map_space
 from procgen_kit.errors import InputError, RunError, describe
 from procgen_kit.seeding import seed_process
 from procgen_kit.trees import take
@@ -38,6 +39,7 @@ class EnvProcess(gymnasium.Env[Any, Any]):
 
     def __init__(self, make: Make, observation_space: gymnasium.Space[Any], seed: int) -> None:
         context: Any = FORK
+        observation_space = map_space(_shareable, observation_space)
         self._memory = memory = create_shared_memory(observation_space, 1, context)
         self._observations = read_from_shared_memory(observation_space, memory, 1)
         self._is_busy = False
@@ -104,6 +106,12 @@ class _Served(gymnasium.Wrapper[Any, Any, Any, Any]):
             return _portable(error)
 
 
+def _shareable(space: Any) -> Any:
+    """Return the space as float32 if it is float16, which shared memory cannot hold."""
+    is_half = space.dtype == "float16"
+    return gymnasium.spaces.Box(space.low, space.high, space.shape) if is_half else space
+
+
 def _serve(make: Make, seed: int, memory: Any, pipe: Connection) -> None:
     def send_error(error: BaseException) -> None:
         pipe.send((_portable(error), False))
@@ -114,6 +122,7 @@ def _serve(make: Make, seed: int, memory: Any, pipe: Connection) -> None:
     with contextlib.suppress(OSError):  # The parent has gone.
         try:
             env = _Served(make())
+            env.observation_space = map_space(_shareable, env.observation_space)
         except Exception as error:
             send_error(error)
         else:

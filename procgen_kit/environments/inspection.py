@@ -19,7 +19,7 @@ from procgen_kit.environments.masked_env import (
     with_action_masks,
 )
 from procgen_kit.environments.masks import MASK_KEY, action_sizes, sample_legal
-from procgen_kit.environments.one_env import reset_env, step_env
+from procgen_kit.environments.one_env import raw_reset, raw_step
 from procgen_kit.environments.python_envs import PythonEnvs, Seat
 from procgen_kit.environments.spaces import reward_shape, space_tree
 from procgen_kit.environments.vector_env import Meter, Rows, Step, VectorEnv
@@ -85,12 +85,12 @@ class Inspection:
             for count in range(_MOST_STEPS):
                 if ended:
                     with self._call("reset"):
-                        observation, info = reset_env(env, None if count else _SEEDS[0])
+                        observation, info = raw_reset(env, None if count else _SEEDS[0])
                         judge_observation(env.observation_space, observation, ())
                         judge_info(info)
                 with self._call(f"step {count + 1}"):
                     action = actions(legal_options(env, observation, info))
-                    observation, *rest = step_env(env, action)
+                    observation, *rest = raw_step(env, action)
                     info = rest[3]
                     judge_observation(env.observation_space, observation, ())
                     judge_outcome(
@@ -112,9 +112,9 @@ class Inspection:
                     ended = True
                     for _ in range(_SHORT_STEPS):
                         if ended:
-                            observation, info = reset_env(env, None)
+                            observation, info = raw_reset(env, None)
                         action = actions(legal_options(env, observation, info))
-                        observation, _, *flags, info = step_env(env, action)
+                        observation, _, *flags, info = raw_step(env, action)
                         ended = any(flags)
                         if watch.sees_reuse(observation):
                             raise InputError(

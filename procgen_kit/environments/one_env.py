@@ -6,10 +6,34 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from procgen_kit.environments.conformity import conformed, single_number
+from procgen_kit.environments.spaces import reward_shape
 from procgen_kit.errors import InputError
 
 
 def reset_env(env: gymnasium.Env[Any, Any], seed: int | None) -> Any:
+    """Reset the env, and refuse an observation that does not fit its space."""
+    observation, info = raw_reset(env, seed)
+    space = getattr(env, "observation_space", None)  # An env in a process checks its own.
+    return (observation if space is None else conformed(space, observation)), info
+
+
+def step_env(env: gymnasium.Env[Any, Any], action: Any) -> Any:
+    """Step the env, refuse an observation that does not fit, and make scalars of the rest."""
+    outcome = raw_step(env, action)
+    if (space := getattr(env, "observation_space", None)) is None:
+        return outcome
+    observation, reward, terminated, truncated, info = outcome
+    return (
+        conformed(space, observation),
+        reward if reward_shape(space) else single_number(reward, "reward"),
+        single_number(terminated, "terminated"),
+        single_number(truncated, "truncated"),
+        info,
+    )
+
+
+def raw_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> Any:
     outcome = env.reset(seed=seed)
     if not isinstance(outcome, tuple | list) or len(outcome) != 2:
         raise InputError(
@@ -19,7 +43,7 @@ def reset_env(env: gymnasium.Env[Any, Any], seed: int | None) -> Any:
     return outcome
 
 
-def step_env(env: gymnasium.Env[Any, Any], action: Any) -> Any:
+def raw_step(env: gymnasium.Env[Any, Any], action: Any) -> Any:
     outcome = env.step(action)
     if not isinstance(outcome, tuple | list) or len(outcome) != 5:
         raise InputError(

@@ -102,6 +102,8 @@ def task_spec(task: str, settings: Mapping[str, Any]) -> Any:
 
 def _true_bounds(space: Space[Any]) -> Space[Any]:
     """Where a task gives no lower bound, EnvPool declares the smallest positive float."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _true_bounds(part)) for key, part in space.items()])
     if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
         return space
     dtype: Any = space.dtype
@@ -151,6 +153,9 @@ class EnvPoolEnvs(Simulator):
         self._seeds = watcher.on_made(task, settings, list(seeds))
         self._audit: audit.AuditWriter | None = None
         is_atari = not known_spaces and family(task) == "atari"
+        # EnvPool's Procgen games accept this setting, but never cut an episode off.
+        is_procgen_id = not known_spaces and family(task) == "procgen"
+        self._step_limit = settings.get("max_episode_steps") if is_procgen_id else None
         if known_spaces:
             load_qt()
             observed, actions = known_spaces
@@ -205,6 +210,8 @@ class EnvPoolEnvs(Simulator):
         # A pool would spend the step after an episode's end on a reset. Callers reset first.
         observations, rewards, terminated, truncated, info = pool.step(actions, rows)
         del info["players"]
+        if self._step_limit:
+            truncated = truncated | ((info["elapsed_step"] >= self._step_limit) & ~terminated)
         step = Step(self._arrange(observations), rewards, terminated, truncated, info)
         watcher.on_step(self, rows, step)
         return step

@@ -1,5 +1,7 @@
 """Arrays for Gymnasium spaces."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,10 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from procgen_kit.errors import InputError
-from procgen_kit.trees import Tree, tree_map
+from procgen_kit.trees import Tree, leaves, tree_map
+
+_STORED_AS = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+"""Torch has few operations on the wider unsigned types."""
 
 
 class FrameStackSpace(spaces.Box):
@@ -67,23 +72,55 @@ def space_tree(space: Space[Any]) -> Tree:
     return space
 
 
+def map_space(function: Callable[[Any], Space[Any]], space: Space[Any]) -> Space[Any]:
+    """Return a space of the same structure, with `function` applied to each simple space in it."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, map_space(function, part)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([map_space(function, part) for part in space])
+    return function(space)
+
+
+def without_nominal_bounds(space: Space[Any]) -> Space[Any]:
+    """Return the space with each bound that stands for infinity marked as absent.
+
+    Envs often write float32's maximum for it. Such a bound still clips, but gives no scale.
+    """
+
+    def opened(leaf: Any) -> Any:
+        if not isinstance(leaf, spaces.Box):
+            return leaf
+        is_float = leaf.low.dtype.kind == "f"
+        huge = min(1e18, float(np.finfo(leaf.low.dtype).max)) if is_float else 2**31 - 1
+        below = leaf.bounded_below & (leaf.low.astype(float) > -huge)
+        above = leaf.bounded_above & (leaf.high.astype(float) < huge)
+        if (below != leaf.bounded_below).any() or (above != leaf.bounded_above).any():
+            leaf = copy.copy(leaf)
+            leaf.bounded_below, leaf.bounded_above = np.asarray(below), np.asarray(above)
+        return leaf
+
+    is_same = all(opened(leaf) is leaf for leaf in leaves(space_tree(space)))
+    return space if is_same else map_space(opened, space)
+
+
 def zeros(space: Space[Any], *leading: int) -> Tree:
-    """Arrays `[*leading, ...]` for values of `space`. Doubles become `float32`."""
+    """Return blank arrays `[*leading, ...]` for values of `space`. Doubles become `float32`.
+
+    A discrete space's hold its `start`, so that a model can read them.
+    """
 
     def allocate(leaf: Any) -> Any:
-        dtype = np.float32 if leaf.dtype == np.float64 else leaf.dtype
-        return np.zeros((*leading, *leaf.shape), dtype)
+        array = np.zeros((*leading, *leaf.shape), _STORED_AS.get(leaf.dtype.name, leaf.dtype))
+        if np.any(start := getattr(leaf, "start", 0)):
+            array[...] = start
+        return array
 
     return tree_map(allocate, space_tree(space))
 
 
 def examples(space: Space[Any], count: int) -> Tree:
-    """Blank values that are valid even where a discrete space does not start at 0."""
-
-    def start(leaf: Any, blank: Any) -> Any:
-        return blank + leaf.start if hasattr(leaf, "start") else blank
-
-    return tree_map(start, space_tree(space), zeros(space, count))
+    """Return a batch of `count` blank values to try a model on."""
+    return zeros(space, count)
 
 
 def is_image(space: Space[Any]) -> bool:

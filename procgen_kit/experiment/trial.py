@@ -20,7 +20,7 @@ from procgen_kit.environments.masked_env import (
     with_action_masks,
 )
 from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
-from procgen_kit.environments.spaces import AgentSpace
+from procgen_kit.environments.spaces import AgentSpace, without_nominal_bounds
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
@@ -176,6 +176,8 @@ class Trial:
                     " For one Gymnasium env, use register_env."
                 )
             self._check_agents(env)
+            if (opened := without_nominal_bounds(env.action_space)) is not env.action_space:
+                env.action_space = opened
             refuse_turn_based_task(env)
         if not self.experiment.action_masks:
             return self._preprocessed(env)

@@ -69,7 +69,8 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, observations: Tree) -> Tree:
         def standardize(moments: RunningMoments, values: Tensor) -> Tensor:
-            return ((values - moments.mean.float()) / moments.deviation).clamp(-_LIMIT, _LIMIT)
+            centred = values.float() - moments.mean.float()
+            return (centred / moments.deviation).clamp(-_LIMIT, _LIMIT)
 
         return self._for_each_box(standardize, observations)
 

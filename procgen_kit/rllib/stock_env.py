@@ -4,20 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from procgen_kit import interruption
 from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
-from procgen_kit.environments.spaces import is_image
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.stock_spaces import rllib_actions, rllib_observations
 from procgen_kit.sampling.player import Outcome, Table
 from procgen_kit.sampling.sampler import Sample
 from procgen_kit.seeding import derive_seed
-from procgen_kit.trees import Tree, take, tree_map
+from procgen_kit.trees import Tree, take
 
 
 class StockEnv(VectorEnv[Any, Any, Any]):
@@ -27,14 +26,10 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         self._trial, self.num_envs = job.trial(), num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         probe = self._trial.make_env([0])
-        observed, self.single_action_space = probe.observation_space, probe.action_space
         probe.close()
-        # RLlib's own networks want frames as floats, and the kit's want them as they are.
-        self._scales = is_image(observed) and not self._trial.config.model.get("custom_model")  # type: ignore[attr-defined]
-        if self._scales:
-            observed = spaces.Box(-1, 1, observed.shape, np.float32)
-        elif isinstance(observed, spaces.Box) and observed.dtype == np.float64:
-            observed = spaces.Box(-np.inf, np.inf, observed.shape, np.float32)
+        config = self._trial.config
+        observed, self._to_rllib = rllib_observations(probe.observation_space, config)
+        self.single_action_space, self._to_env = rllib_actions(probe.action_space, config)
         self.single_observation_space = observed
         self.observation_space = batch_space(observed, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -71,7 +66,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         if len(rows := np.flatnonzero(self._ended)):
             table.begin(rows)
         if len(rows := np.flatnonzero(~self._ended)):
-            step, ended = table.apply(take(actions, rows), rows)
+            step, ended = table.apply(self._to_env(take(actions, rows)), rows)
             rewards[rows], terminated[rows], truncated[rows] = step[1:4]
             if finished := table.outcomes(ended):
                 self._outcomes += finished
@@ -96,6 +91,4 @@ class StockEnv(VectorEnv[Any, Any, Any]):
 
     def _observations(self, table: Table) -> Tree:
         self.on_frame()
-        if self._scales:
-            return table.observations.astype(np.float32) / 128 - 1
-        return tree_map(np.copy, table.observations)
+        return self._to_rllib(table.observations)

@@ -44,14 +44,21 @@ def action_reader(space: Space[Any], config: SamplingConfig) -> Callable[[Tree],
             middle, reach = _stretch(leaf, config)
             actions = ((actions - middle) / np.where(reach, reach, 1)).astype(np.float32)
         else:
-            actions = actions.astype(np.int64) - getattr(leaf, "start", 0)
+            actions = actions.astype(np.int64) - np.asarray(getattr(leaf, "start", 0), np.int64)
         return actions if isinstance(leaf, spaces.Discrete) else actions.reshape(len(actions), -1)
 
     return lambda actions: tree_map(read, space_tree(space), actions)
 
 
 def _stretch(space: spaces.Box, config: SamplingConfig) -> tuple[Any, Any]:
-    """The env's action is the first, plus the second times the policy's."""
-    stretched = space.bounded_below & space.bounded_above & config.normalize_actions
-    low, high = np.where(stretched, space.low, -1.0), np.where(stretched, space.high, 1.0)
-    return (high + low) / 2, (high - low) / 2
+    """Return the offset and the scale that turn a policy's action into the env's."""
+    below, above = space.bounded_below, space.bounded_above
+    dtype = np.float32 if space.dtype == np.float32 else np.float64
+    stretched = below & above & config.normalize_actions
+    low = np.where(stretched, space.low.astype(dtype), -1.0)
+    high = np.where(stretched, space.high.astype(dtype), 1.0)
+    middle = (high + low) / 2
+    if config.normalize_actions and config.normalize_half_bounded_actions:
+        middle = np.where(below & ~above, space.low.astype(dtype) + 1, middle)
+        middle = np.where(above & ~below, space.high.astype(dtype) - 1, middle)
+    return middle, (high - low) / 2

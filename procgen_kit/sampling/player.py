@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from procgen_kit.environments.spaces import AgentSpace, zeros
+from procgen_kit.environments.conformity import conformed
+from procgen_kit.environments.spaces import AgentSpace, reward_shape, zeros
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
+from procgen_kit.environments.verdicts import judge_outcome
 from procgen_kit.games.facts import GAME_NAMES
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.devices import Inference
@@ -63,7 +65,8 @@ class Table:
         meter = self.env._meter
         meter.returns[rows] = meter.lengths[rows] = self._actions_taken[rows] = 0
         meter.agent_returns[rows] = 0
-        put(self.observations, rows, self.env.reset(rows))
+        first = conformed(self.env.observation_space, self.env.reset(rows), rows.shape)
+        put(self.observations, rows, first)
         meter.lost.difference_update(rows.tolist())
         for row in rows.tolist() if self._hooks else ():
             first = take(take(self.observations, [row]), 0)
@@ -77,7 +80,10 @@ class Table:
         step = self.env.step(actions, rows)
         if self.env._meter.lost:
             step = self._cut_off_lost(step, rows)
-        put(self.observations, index, step.observations)
+        seen = conformed(self.env.observation_space, step.observations, rows.shape)
+        put(self.observations, index, seen)
+        if np.ndim(step.rewards) != 1 + bool(self._agents):
+            judge_outcome(*step[1:], rows.shape, reward_shape(self.env.observation_space))
 
         truncated = step.truncated
         if self._config.horizon:
