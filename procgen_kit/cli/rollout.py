@@ -20,7 +20,9 @@ from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.learning.policy import Policy
 from procgen_kit.options import as_mapping
+from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.runs.result_files import plain
+from procgen_kit.sampling.callbacks import EpisodeHooks
 from procgen_kit.sampling.player import Outcome
 from procgen_kit.seeding import fresh_seed
 
@@ -85,6 +87,7 @@ def rollout(
     if video_dir:
         make_writable(video_dir, "--video-dir")
 
+    callbacks = load_callbacks()
     seed, recorder = fresh_seed() if seed is None else seed, old.recorder()
     cpu.configure(cpu.threads())
     with collecting_notices() as notices:
@@ -95,7 +98,7 @@ def rollout(
             count,
             seed,
             old.env,
-            recorder,
+            EpisodeHooks(callbacks, recorder) if recorder else callbacks,
             all_levels=True,
             per_game=True,
             levels=chosen,
@@ -135,6 +138,9 @@ def rollout(
         output.table(["Game", "Mean return", "Normalised return"], rows)
     if summary["normalized_return"] is not None:
         output.console.print(f"Normalised return: {_with_error(summary, 'normalized_return', 3)}")
+    for name, value in summary["custom_metrics"].items():
+        if name.endswith("_mean"):
+            output.console.print(f"custom_metrics/{name}: {value:.4g}", markup=False)
     if getattr(game.trial.config, "opponent", None):
         output.console.print(_record(outcomes))
     elif names := outcomes[0].agent_returns:

@@ -11,6 +11,7 @@ from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
 from procgen_kit.plugins.env_lookup import find_env
+from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.seeding import derive_seed, preserving_random_state
 
@@ -21,7 +22,8 @@ class Evaluator:
     Its steps do not count towards the budget. Env faults are judged over all its evaluations.
     """
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, callbacks: Callbacks | None = None) -> None:
+        self._callbacks = callbacks
         self._trial, self._guard = trial, FaultGuard(trial.config.env_timeout_s)
 
     def evaluate(self, weights: dict[str, Tensor], result: dict[str, Any]) -> dict[str, Any] | None:
@@ -35,13 +37,21 @@ class Evaluator:
         try:
             with preserving_random_state(), self._guard.armed():
                 rollout = Rollout(
-                    playing, weights, episodes, seed, device, guard=self._guard, per_game=True
+                    playing,
+                    weights,
+                    episodes,
+                    seed,
+                    device,
+                    self._callbacks,
+                    self._guard,
+                    per_game=True,
                 )
                 window.add(list(rollout.play()))
         except Interrupted:
             return None
 
         section = window.results() | {"num_env_faults": self._guard.faults - earlier_faults}
+        section.pop("custom_metrics_this_iter", None)  # The same episodes as `custom_metrics`.
         if held_out:
             # A return over several games depends on their mix of episodes, so gaps are per game.
             trained = result.get("games", {trial.game: result})

@@ -30,7 +30,7 @@ from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.policy import Policy
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
-from procgen_kit.sampling.episode_window import normalized
+from procgen_kit.sampling.episode_window import custom_metrics, normalized
 from procgen_kit.sampling.player import Outcome, Player, Table
 from procgen_kit.seeding import derive_seed, seed_process
 
@@ -74,8 +74,10 @@ class Rollout:
         if config.is_stock:
             from procgen_kit.rllib.stock_rollout import StockPlayer
 
+            table = Table(self.env, config, callbacks)
+            table.in_evaluation = True
             with _weights_must_fit():
-                stock = StockPlayer(trial, weights, Table(self.env, config, callbacks))
+                stock = StockPlayer(trial, weights, table)
             self.policy = stock.runner.module
             self._play = partial(_play_in_one_env, stock.play, assign)
         else:
@@ -84,6 +86,7 @@ class Rollout:
                 with located("opponent"):
                     policy = Versus(policy, *load_opponent(opponent, trial, self.env))
             player = Player(self.env, policy.to(device), config, device, callbacks)
+            player.in_evaluation = True
             self._play = partial(play_episodes, player, assign=assign)
 
     @classmethod
@@ -282,10 +285,12 @@ def summarize(
             "level_seed": outcome.level_seed,
             **({"game": outcome.game} if outcome.game else {}),
             **({"agent_returns": outcome.agent_returns} if outcome.agent_returns else {}),
+            **({"custom_metrics": outcome.custom_metrics} if outcome.custom_metrics else {}),
         }
         for outcome in outcomes
     ]
-    summary = {"episodes": rows} | _means(outcomes, score_range)
+    summary: dict[str, Any] = {"episodes": rows} | _means(outcomes, score_range)
+    summary["custom_metrics"] = custom_metrics(outcomes)
     if not (ranges := outcomes[0].score_ranges):
         return summary
     games = {

@@ -1,13 +1,15 @@
 """Scoring an agent from Python."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.agent import Agent
 from procgen_kit.evaluation.levels import checked_levels
 from procgen_kit.evaluation.rollout import Rollout, summarize
+from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.seeding import fresh_seed, preserving_random_state
 
 
@@ -25,6 +27,8 @@ class Evaluation:
     seed: int
     games: dict[str, dict[str, float | None]] | None = None
     """For several games: each one's mean and normalised return, and their standard errors."""
+    custom_metrics: dict[str, float] = field(default_factory=dict)
+    """The `_mean`, `_min` and `_max` of the callbacks' metrics and of `info["is_success"]`."""
 
     def __repr__(self) -> str:
         return (
@@ -41,6 +45,7 @@ def evaluate(
     levels: Iterable[int] | None = None,
     deterministic: bool = False,
     env_config: dict[str, Any] | None = None,
+    callbacks: Callbacks | None = None,
 ) -> Evaluation:
     """Play whole episodes as `procgen-kit rollout` does: on Procgen, on all levels.
 
@@ -51,6 +56,7 @@ def evaluate(
         levels: Instead of `episodes`: play each of these Procgen levels once, in this order.
         deterministic: Take the most likely actions.
         env_config: Changes to the env's options.
+        callbacks: Their episode hooks are called. By default, the workspace's callbacks.py.
     """
     if levels is not None:
         with located("levels"):
@@ -64,7 +70,14 @@ def evaluate(
     trial = agent.trial(env_config=env_config or {}, **{"explore": False} if deterministic else {})
     with preserving_random_state():
         rollout = Rollout(
-            trial, agent.weights(), episodes, seed, agent.device, per_game=True, levels=levels
+            trial,
+            agent.weights(),
+            episodes,
+            seed,
+            agent.device,
+            callbacks or load_callbacks(),
+            per_game=True,
+            levels=levels,
         )
         outcomes = list(rollout.play())
     return Evaluation(**summarize(outcomes, rollout.env.score_range), seed=seed)

@@ -1,6 +1,7 @@
 """The `stop` section: the first result to reach its value ends the run."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,22 @@ _KEYS += tuple(f"evaluation/{key}" for key in _MEANS)
 
 
 def check_result_key(key: str, place: str) -> None:
-    if key not in _KEYS and not key.startswith("custom_metrics/"):
+    if key not in _KEYS and not key.removeprefix("evaluation/").startswith("custom_metrics/"):
         raise InputError(f"{place}: unknown key.{suggest(key, _KEYS)}")
+
+
+def check_best_metric(metric: str, keeps_best: bool, evaluates: bool) -> None:
+    """Raise InputError unless `best_checkpoint_metric` can rank this run's weights."""
+    key = metric.removeprefix("-")
+    if not re.fullmatch("(evaluation/)?custom_metrics/.+_mean", key):
+        raise InputError(
+            "best_checkpoint_metric: should be like evaluation/custom_metrics/is_success_mean or"
+            f" -custom_metrics/crashes_mean, but is {metric!r:.60}."
+        )
+    if not keeps_best:
+        raise InputError("best_checkpoint_metric: needs keep_best_checkpoint.")
+    if key.startswith("evaluation/") and not evaluates:
+        raise InputError("best_checkpoint_metric: needs config.evaluation_interval.")
 
 
 def parse_stop(section: Any) -> dict[str, float]:

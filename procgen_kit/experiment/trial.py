@@ -26,7 +26,7 @@ from procgen_kit.errors import InputError, located, suggest
 from procgen_kit.experiment.model_section import make_model, resolve_model
 from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
 from procgen_kit.experiment.search_space import parse_search
-from procgen_kit.experiment.stop import BUDGETS, parse_stop
+from procgen_kit.experiment.stop import BUDGETS, check_best_metric, parse_stop
 from procgen_kit.experiment.variants import merged
 from procgen_kit.games.options import GameOptions
 from procgen_kit.learning.algorithm import Algorithm
@@ -65,6 +65,9 @@ class Experiment(Options):
     """Keep only the newest so many. Null keeps all."""
     keep_best_checkpoint: bool = True
     """Beside those, keep the weights with the best evaluation, or else the best training return."""
+    best_checkpoint_metric: Annotated[str | None, Added(before=None)] = None
+    """Rank them by a custom metric instead, such as `evaluation/custom_metrics/is_success_mean`.
+    With a `-` in front, the lowest is best."""
     checkpoint_buffers: bool = True
     """Save replay buffers in checkpoints. If false, a resumed run begins with empty ones."""
     upload_dir: str | None = None
@@ -280,6 +283,8 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     if isinstance(config, LearningConfig):
         config.model = resolve_model(config)
 
+    if (metric := experiment.best_checkpoint_metric) is not None:
+        check_best_metric(metric, experiment.keep_best_checkpoint, bool(config.evaluation_interval))
     for key in experiment.stop:
         if key.startswith("evaluation/") and not config.evaluation_interval:
             raise InputError(f"stop.{key}: is never reached without config.evaluation_interval.")

@@ -10,7 +10,9 @@ from procgen_kit.compat.old_plugins import prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.importer import WorkspaceLoader
-from procgen_kit.sampling.callbacks import HOOKS, Callbacks
+from procgen_kit.sampling.callbacks import EPISODE_HOOKS, HOOKS, Callbacks, overrides
+
+_IS_LOADED = "_is_from_workspace"
 
 
 def load_callbacks() -> Callbacks:
@@ -32,7 +34,17 @@ def load_callbacks() -> Callbacks:
     for name in dir(callbacks):
         if name.startswith("on_") and not hasattr(Callbacks, name):
             raise InputError(f"{file}: no hook is called '{name}'.{suggest(name, HOOKS)}")
+    vars(callbacks)[_IS_LOADED] = True
     return callbacks
+
+
+def for_evaluation(callbacks: Callbacks) -> Callbacks:
+    """Return another instance of the workspace's callbacks, so that their state stays training's.
+
+    An object that a script handed over cannot be made again, and is returned as it is.
+    """
+    has_hooks = any(overrides(callbacks, hook) for hook in EPISODE_HOOKS)
+    return load_callbacks() if has_hooks and _IS_LOADED in vars(callbacks) else callbacks
 
 
 def _run(file: Path) -> ModuleType:

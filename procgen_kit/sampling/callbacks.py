@@ -33,12 +33,15 @@ class Episode:
     """Each appears in the results as `custom_metrics/<name>_mean`, `_min` and `_max`."""
     agent_returns: dict[str, float] = field(default_factory=dict)
     """In a multi-agent env, each agent's own `total_reward`."""
+    in_evaluation: bool = False
+    """Whether this episode is played by an evaluation or a rollout, and so not learnt from."""
 
 
 class Callbacks:
     """Hooks get keyword arguments; accept `**kwargs`. One that is not overridden is never called.
 
     The episode hooks and `on_sample_end` run in the runners, each of which has its own instance.
+    The episode hooks also run in evaluation and rollout.
     The others run beside the `Trainer`. For RLlib's own algorithms, `trainer` is their `Algorithm`.
     """
 
@@ -72,3 +75,22 @@ class Callbacks:
 
 def overrides(callbacks: Callbacks, hook: str) -> bool:
     return getattr(type(callbacks), hook) is not getattr(Callbacks, hook)
+
+
+class EpisodeHooks(Callbacks):
+    """Calls the episode hooks of several callbacks, in order."""
+
+    def __init__(self, *callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
+
+    def on_episode_start(self, **kwargs: Any) -> None:
+        for each in self._callbacks:
+            each.on_episode_start(**kwargs)
+
+    def on_episode_step(self, **kwargs: Any) -> None:
+        for each in self._callbacks:
+            each.on_episode_step(**kwargs)
+
+    def on_episode_end(self, **kwargs: Any) -> None:
+        for each in self._callbacks:
+            each.on_episode_end(**kwargs)

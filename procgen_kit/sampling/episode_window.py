@@ -29,12 +29,19 @@ class EpisodeWindow:
             window._extend([outcome for outcome in outcomes if outcome.game == game])
 
     def results(self) -> dict[str, Any]:
+        results = self._pooled_results()
+        if newest := _custom_values(self._outcomes[len(self._outcomes) - self._new :]):
+            results["custom_metrics_this_iter"] = {
+                f"{name}_{kind}": value
+                for name, values in newest.items()
+                for kind, value in (("mean", statistics.fmean(values)), ("episodes", len(values)))
+            }
         if not self._games:
-            return self._pooled_results()
+            return results
         games = {game: self._game_results(game) for game in self._games}
         scores = [each["normalized_return"] for each in games.values()]
         mean = None if None in scores else statistics.fmean(scores)
-        return self._pooled_results() | {"games": games, "mean_normalized_return": mean}
+        return results | {"games": games, "mean_normalized_return": mean}
 
     @property
     def _score_ranges(self) -> dict[str, tuple[float, float] | None]:
@@ -59,10 +66,8 @@ class EpisodeWindow:
     def _pooled_results(self) -> dict[str, Any]:
         returns = _summary([outcome.total_reward for outcome in self._outcomes])
         length = _summary([outcome.length for outcome in self._outcomes])["mean"]
-        custom, agents = defaultdict(list), defaultdict(list)
+        agents = defaultdict(list)
         for outcome in self._outcomes:
-            for name, value in outcome.custom_metrics.items():
-                custom[name].append(value)
             for name, value in (outcome.agent_returns or {}).items():
                 agents[name].append(value)
         newest = self._outcomes[len(self._outcomes) - self._new :]
@@ -73,11 +78,7 @@ class EpisodeWindow:
             "episode_len_mean": length,
             "episodes_this_iter": self._new,
             "episodes_total": self._total,
-            "custom_metrics": {
-                f"{name}_{kind}": value
-                for name, values in custom.items()
-                for kind, value in _summary(values).items()
-            },
+            "custom_metrics": custom_metrics(self._outcomes),
             "env_runners": {
                 **{f"episode_return_{kind}": value for kind, value in returns.items()},
                 "episode_len_mean": length,
@@ -100,6 +101,23 @@ class EpisodeWindow:
         self._games = {game: EpisodeWindow(self._size) for game in state.get("games", {})}
         for game, window in self._games.items():
             window.load_state_dict(state["games"][game])
+
+
+def custom_metrics(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+    """Return each custom metric's `_mean`, `_min` and `_max` over the episodes that have it."""
+    return {
+        f"{name}_{kind}": value
+        for name, values in _custom_values(outcomes).items()
+        for kind, value in _summary(values).items()
+    }
+
+
+def _custom_values(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+    values = defaultdict(list)
+    for outcome in outcomes:
+        for name, value in outcome.custom_metrics.items():
+            values[name].append(value)
+    return values
 
 
 def normalized(value: float | None, score_range: tuple[float, float] | None) -> float | None:

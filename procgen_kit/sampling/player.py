@@ -56,6 +56,9 @@ class Table:
         self._actions_taken = np.zeros(env.num_envs, np.int64)
         self._hooks = {hook for hook in EPISODE_HOOKS if overrides(callbacks, hook)}
         self._episodes: dict[int, Episode] = {}
+        self._successes: dict[int, float] = {}
+        """By env: the `is_success` in the info of an episode's last step."""
+        self.in_evaluation = False
         space = env.observation_space
         self._agents = space.names if isinstance(space, AgentSpace) else []
         self._scored = np.ones((env.num_envs, len(self._agents)), bool)
@@ -68,9 +71,13 @@ class Table:
         first = conformed(self.env.observation_space, self.env.reset(rows), rows.shape)
         put(self.observations, rows, first)
         meter.lost.difference_update(rows.tolist())
+        for row in rows.tolist() if self._successes else ():
+            self._successes.pop(row, None)
         for row in rows.tolist() if self._hooks else ():
             first = take(take(self.observations, [row]), 0)
-            self._episodes[row] = Episode(row, self._level_seed(row), last_observation=first)
+            self._episodes[row] = Episode(
+                row, self._level_seed(row), last_observation=first, in_evaluation=self.in_evaluation
+            )
             if "on_episode_start" in self._hooks:
                 self._callbacks.on_episode_start(episode=self._episodes[row])
 
@@ -91,6 +98,10 @@ class Table:
             truncated = truncated | (self._actions_taken[index] >= self._config.horizon)
         step = step._replace(truncated=truncated & ~step.terminated)
         ends = step.terminated | truncated
+        if "is_success" in step.info:
+            for at in np.flatnonzero(ends).tolist():
+                if (success := step.info["is_success"][at]) is not None:
+                    self._successes[int(rows[at])] = float(np.mean(success))
         if self._hooks:
             self._call_hooks(rows, actions, step, ends)
         return step, rows[ends]
@@ -104,6 +115,8 @@ class Table:
         """Return the outcome of the episode that has just ended in this env."""
         meter = self.env._meter
         metrics = self._episodes[row].custom_metrics if self._hooks else {}
+        if row in self._successes:
+            metrics = {"is_success": self._successes[row]} | metrics
         return Outcome(
             self._score(row),
             int(meter.lengths[row]),

@@ -31,9 +31,16 @@ class BestWeights:
     An iteration's episodes are sampled before its update. So they score the weights that the
     iteration before left, of which a copy is held until enough episodes have ended.
     On several games, each needs enough, and the score is the mean of their normalised returns.
+    With `metric`, a `best_checkpoint_metric`, that custom metric is the score instead.
     """
 
-    def __init__(self, by_evaluation: bool, score_so_far: float | None) -> None:
+    def __init__(
+        self, by_evaluation: bool, score_so_far: float | None, metric: str | None = None
+    ) -> None:
+        self._metric, self._sign = metric, -1 if (metric or "").startswith("-") else 1
+        self._name = (metric or "").partition("custom_metrics/")[2].removesuffix("_mean")
+        if metric:
+            by_evaluation = metric.removeprefix("-").startswith("evaluation/")
         self._by_evaluation, self._score = by_evaluation, score_so_far
         self._unsaved: Candidate | None = None
         self._playing: Candidate | None = None
@@ -48,26 +55,48 @@ class BestWeights:
         else:
             self._observe_training(result, snapshot)
 
+    @property
+    def has_score(self) -> bool:
+        return self._score is not None
+
     def _observe_evaluation(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:
         evaluation = result.get("evaluation", {})
-        is_normalized = _has_normalized_returns(evaluation)
-        key = "mean_normalized_return" if is_normalized else "episode_reward_mean"
-        if self._is_beaten_by(score := evaluation.get(key)):
+        if metric := self._metric:
+            value = evaluation.get("custom_metrics", {}).get(f"{self._name}_mean")
+            score = None if value is None else self._sign * value
+        else:
+            is_normalized = _has_normalized_returns(evaluation)
+            key = "mean_normalized_return" if is_normalized else "episode_reward_mean"
+            metric, score = f"evaluation/{key}", evaluation.get(key)
+        if score is not None and self._is_beaten_by(score):
             self._score, episodes = score, evaluation["episodes_this_iter"]
             candidate = Candidate(result, copy.deepcopy(snapshot()))
-            self._unsaved = candidate.scored(f"evaluation/{key}", score, episodes)
+            self._unsaved = candidate.scored(metric, score, episodes)
+
+    def _training_scores(self, result: dict[str, Any]) -> tuple[str, dict[str, tuple[int, Any]]]:
+        """Return the metric's name, and by game the iteration's episodes and their mean score."""
+        if self._metric:
+            newest = result.get("custom_metrics_this_iter", {})
+            if (mean := newest.get(f"{self._name}_mean")) is None:
+                return self._metric, {"": (0, None)}
+            return self._metric, {"": (newest[f"{self._name}_episodes"], self._sign * mean)}
+        metric, key = "training return", "episode_reward_mean_this_iter"
+        if _has_normalized_returns(result):
+            metric, key = "mean normalised training return", "normalized_return_this_iter"
+        games = result.get("games", {"": result})
+        return metric, {
+            game: (own["episodes_this_iter"], own.get(key)) for game, own in games.items()
+        }
 
     def _observe_training(self, result: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:
-        games, is_normalized = result.get("games", {"": result}), _has_normalized_returns(result)
-        key = "normalized_return_this_iter" if is_normalized else "episode_reward_mean_this_iter"
-        for game, section in games.items():
-            if self._playing and (episodes := section["episodes_this_iter"]):
+        metric, games = self._training_scores(result)
+        for game, (episodes, mean) in games.items():
+            if self._playing and episodes:
                 self._episodes[game] += episodes
-                self._sums[game] += episodes * section[key]
+                self._sums[game] += episodes * mean
         if self._playing and all(self._episodes[game] >= _MIN_EPISODES for game in games):
             score = statistics.fmean(self._sums[game] / self._episodes[game] for game in games)
             if self._is_beaten_by(score):
-                metric = "mean normalised training return" if is_normalized else "training return"
                 self._score = score
                 self._unsaved = self._playing.scored(metric, score, self._episodes.total())
             self._playing, self._episodes, self._sums = None, Counter(), defaultdict(float)
@@ -79,9 +108,9 @@ class BestWeights:
         unsaved, self._unsaved = self._unsaved, None
         return unsaved
 
-    def _is_beaten_by(self, score: float | None) -> bool:
+    def _is_beaten_by(self, score: float) -> bool:
         """Let a tie go to the later weights, which have trained longer."""
-        return score is not None and (self._score is None or score >= self._score)
+        return self._score is None or score >= self._score
 
 
 def _has_normalized_returns(section: dict[str, Any]) -> bool:

@@ -19,6 +19,7 @@ from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened, merged
+from procgen_kit.plugins.user_callbacks import for_evaluation
 from procgen_kit.runs.repair import clear_the_way
 from procgen_kit.runs.result_files import plain
 from procgen_kit.sampling.callbacks import Callbacks, overrides
@@ -50,7 +51,8 @@ class Recorder:
         self.timesteps: int = last_result.get("timesteps_total", 0)
         self._env_faults: int = last_result.get("fault_tolerance", {}).get("num_env_faults", 0)
         self._origin: float = time.monotonic() - last_result.get("time_total_s", 0)
-        self._evaluator = Evaluator(trial)
+        evaluates = trial.config.evaluation_interval
+        self._evaluator = Evaluator(trial, for_evaluation(callbacks) if evaluates else None)
         self._seconds_to_evaluate = 0.0
         self._stop_requested_by: str | None = None
         self._has_started = False

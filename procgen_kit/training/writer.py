@@ -16,7 +16,7 @@ from procgen_kit.checkpoints.search import (
     prune,
     prune_best,
 )
-from procgen_kit.errors import RunError
+from procgen_kit.errors import RunError, print_notice
 from procgen_kit.experiment.stop import INTERRUPTED
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.runs.inheritance import discard_inheritance
@@ -51,12 +51,19 @@ class RunWriter:
         self._best: BestWeights | None = None
         if trial.experiment.keep_best_checkpoint:
             by_evaluation = bool(trial.config.evaluation_interval)
-            self._best = BestWeights(by_evaluation, _score(best_checkpoint(folder)))
+            metric = trial.experiment.best_checkpoint_metric
+            self._best = BestWeights(by_evaluation, _score(best_checkpoint(folder)), metric)
 
     def write(self, result: dict[str, Any], source: Checkpointable) -> Path | None:
         """Write a result that has `done` and `stop_reason`, and return any new checkpoint."""
         if self._best:
             self._best.observe(result, lambda: source.snapshot(with_buffers=False))
+            metric = self._trial.experiment.best_checkpoint_metric
+            if metric and result["done"] and not self._best.has_score:
+                print_notice(
+                    f"No best checkpoint was kept: too few episodes reported {metric}. The custom"
+                    f" metrics were: {', '.join(result['custom_metrics']) or 'none'}."
+                )
         began = time.monotonic()
         with writing_to(self._folder):
             self._files = self._files or self._open_files()
