@@ -257,3 +257,13 @@ def test_a_pettingzoo_env_may_nest_a_mask_of_its_bits():
 
     seen, _ = JointEnv(Switches()).reset()
     assert seen["action_masks"].tolist() == [[False, False, True, True]]
+
+
+def test_check_env_refuses_masks_in_a_vector_envs_info():
+    class Telling(Counting):
+        def simulate(self, actions, rows):
+            masks = np.ones((len(rows), 2), bool)
+            return super().simulate(actions, rows)._replace(info={"action_mask": masks})
+
+    with pytest.raises(InputError, match="is not read"):
+        Inspection(lambda seeds: Telling([3] * len(seeds))).run()
