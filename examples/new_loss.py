@@ -4,7 +4,7 @@ import procgen_kit as pk
 
 # isort: split
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import register_algorithm
+from procgen_kit.api import independent_samples, register_algorithm
 
 
 class ZLossConfig(PPOConfig):
@@ -17,6 +17,7 @@ class ZLossPPO(PPO):
 
     config_class = ZLossConfig
 
+    @independent_samples
     def policy_error(self, logits, data):
         total, metrics = super().policy_error(logits, data)
         z_loss = logits.logsumexp(-1).square().mean()

@@ -161,7 +161,8 @@ def test_old_rollout_flags_and_path(fork):
     checkpoint = newest_checkpoint(folder / "out")
     number = int(checkpoint.name.split("_")[1])
     path = checkpoint.parent / f"checkpoint_{number}" / f"checkpoint-{number}"
-    flags = ["--run", "PPO", "--no-render", "--config", '{"num_workers": 0}', "--json", "r.json"]
+    changes = {"num_workers": 0, "env_config": {"num_levels": 1}}
+    flags = ["--run", "PPO", "--no-render", "--config", json.dumps(changes), "--json", "r.json"]
 
     kit("rollout", path, *flags, "--episodes", 2, "--out", "r.pkl", "--save-info", cwd=folder)
     report, episodes = (

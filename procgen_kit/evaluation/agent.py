@@ -16,6 +16,7 @@ from procgen_kit.environments.masks import MaskedSpace, require_a_legal_action
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, located, print_notice
 from procgen_kit.evaluation.gymnasium_env import GymnasiumVectorEnv
+from procgen_kit.evaluation.needed_files import require_plugin_files
 from procgen_kit.evaluation.rollout import load_policy, on_all_levels
 from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import Trial
@@ -219,6 +220,8 @@ def load_agent(
     device = usable_device(device)
     checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
     checkpoint = best_of_run(checkpoint) if best else checkpoint
+    if not overrides:
+        require_plugin_files(checkpoint)
     experiment = checkpoint.description.experiment
     for key, value in with_names(overrides or {}, objects).items():
         experiment = with_value(experiment, tuple(key.split(".")), value)

@@ -22,6 +22,7 @@ from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, notify
 from procgen_kit.evaluation.levels import Assigner, assign_nothing, episode_assigner
+from procgen_kit.evaluation.needed_files import require_plugin_files
 from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
 from procgen_kit.experiment.stored import stored_trial
@@ -162,6 +163,8 @@ def rollout_trial(
     check_rollout_keys(changes, "--config")
     if env and env != experiment["env"]:
         experiment = _in_another_env(experiment, env, changes.get("env_config") or {})
+    else:
+        require_plugin_files(checkpoint)
     with located(checkpoint.folder):
         trained = stored_trial(checkpoint.description.name, experiment)
     with located("--config"):

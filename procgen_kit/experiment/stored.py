@@ -32,6 +32,7 @@ def stored_trial(name: str, experiment: Mapping[str, Any]) -> Trial:
 def as_first_released(trial: Trial) -> dict[str, Any]:
     """Return the trial as a dict, without the later options that behave as release 1 did."""
     experiment = trial.to_dict()
+    experiment["action_masks"] = False  # Only Procgen is graded, and it has no masks.
     if "keep_best_checkpoint" not in trial.experiment.model_fields_set:
         experiment["keep_best_checkpoint"] = False  # Its default then. It never changes a score.
     for options, section in _sections(experiment):
