@@ -7,6 +7,7 @@ from helpers import DATA, make_trial
 from torch import nn
 
 import procgen_kit as pk
+from procgen_kit.api import InputError
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.environments.spaces import examples
 from procgen_kit.experiment.stored import stored_trial
@@ -163,3 +164,10 @@ def test_a_checkpoint_of_release_1_keeps_its_mlp_over_raw_pixels():
     network.load_state_dict(checkpoint.weights())
     ones = {key: np.ones((1, *part.shape), part.dtype) for key, part in space.items()}
     assert network(to_tensors(ones))[1].item() == pytest.approx(-0.0784, abs=1e-4)
+
+
+def test_augmentations_refuse_a_layout_that_they_would_misread():
+    from algorithms.generalization.augmentations import require_images
+
+    with pytest.raises(InputError, match="height, width, channel"):
+        require_images(pixels(3, 64, 64), "augmentations")

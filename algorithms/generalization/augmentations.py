@@ -15,7 +15,16 @@ from gymnasium import Space
 from torch import Tensor
 from torch.nn import functional
 
-from procgen_kit.api import InputError, Tree, is_image, leaves, space_tree, tree_map
+from procgen_kit.api import (
+    InputError,
+    Tree,
+    holds_pixels,
+    image_shape,
+    is_image,
+    leaves,
+    space_tree,
+    tree_map,
+)
 
 Augmentation = Literal[
     "crop",
@@ -193,6 +202,11 @@ def require_images(space: Space[Any], key: str, names: Sequence[Augmentation] = 
     images = [part for part in leaves(space_tree(space)) if is_image(part)]
     if not images:
         raise InputError(f"config.{key}: needs observations that are images, not {space}.")
+    for part in filter(holds_pixels, leaves(space_tree(space))):
+        if image_shape(part) != part.shape or not is_image(part):
+            raise InputError(
+                f"config.{key}: needs uint8 images that are [height, width, channel], not {part}."
+            )
     if "rotate" in names and any(image.shape[0] != image.shape[1] for image in images):
         raise InputError(f"config.{key}: rotate needs square images, not {space}. Leave it out.")
 
