@@ -43,6 +43,7 @@ def train(
     upload_dir: flags.UploadDir = None,
     resume: flags.Resume = False,
     no_mlflow: flags.NoMlflow = False,
+    wandb: flags.Wandb = None,
     verbose: flags.Verbose = 0,
     in_process: flags.InProcess = False,
     ray_address: flags.RayAddress = None,
@@ -71,8 +72,9 @@ def train(
     if ray_address:
         allow_cluster()
     from procgen_kit.cli import output
+    from procgen_kit.cli.launch import RayOptions
     from procgen_kit.cli.shorthand import trials_from_flags
-    from procgen_kit.cli.train import RayOptions, train
+    from procgen_kit.cli.train import train
     from procgen_kit.runs.folder import Destination
 
     retired = {"--torch": torch, "--eager": eager, "--trace": trace, "--queue-trials": queue_trials}
@@ -90,7 +92,7 @@ def train(
         ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes, in_process
     )
     destination = Destination(local_dir, upload_dir, resume, not no_mlflow)
-    raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose))
+    raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose, wandb=wandb))
 
 
 @app.command()

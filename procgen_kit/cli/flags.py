@@ -29,6 +29,7 @@ NoMlflow = Annotated[
     bool,
     typer.Option("--no-mlflow", envvar="PROCGEN_KIT_NO_MLFLOW", help="Do not track in MLflow."),
 ]
+Wandb = Annotated[str | None, _text("PROJECT", "Also log to this Weights & Biases project.")]
 Verbose = Annotated[int, typer.Option("-v", count=True, help="A line per result. -vv: all of it.")]
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="Train without Ray, for debuggers and profilers.")

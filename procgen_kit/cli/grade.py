@@ -14,7 +14,8 @@ from typing import Any
 
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file, make_writable
-from procgen_kit.cli.train import RayOptions, train
+from procgen_kit.cli.launch import RayOptions
+from procgen_kit.cli.train import train
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.grading import bubblewrap, results, startup

@@ -13,8 +13,6 @@ from procgen_kit.runs.folder import Destination
 from procgen_kit.tracking.tracker import Tracker, check_tracking_uri, wandb_project
 from procgen_kit.training.trainer import require_no_ray
 
-__all__ = ["RayOptions", "train"]
-
 
 def train(
     requested: Sequence[Trial],

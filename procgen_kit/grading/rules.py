@@ -132,6 +132,8 @@ class Entry:
 
 
 def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
+    if trial.experiment.search:
+        raise InputError("search: a grade takes fixed settings, such as a search's best.yaml.")
     config, options = trial.config, find_env(trial.experiment.env).options
     game = STANDARD_GAME | {"num_levels": TRAINING_LEVELS[rules.track]}
     if not is_open(options):

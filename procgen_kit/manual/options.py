@@ -6,6 +6,7 @@ from pydantic_core import to_json
 
 from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.scheduler import Asha, Population, Scheduler
+from procgen_kit.experiment.search_space import Search
 from procgen_kit.experiment.trial import Experiment
 from procgen_kit.learning.config import (
     CuriosityOptions,
@@ -91,6 +92,7 @@ def page() -> str:
     lines += _table("## `scheduler`", Scheduler)
     lines += _table("### asha", Asha, Scheduler)
     lines += _table("### pbt", Population, Scheduler)
+    lines += _table("## `search`", Search)
     lines += _table("## `config` of any algorithm", SamplingConfig)
     lines += _table("## `config` of one that learns", LearningConfig, SamplingConfig)
     lines += _table("## `config` of one that replays", OffPolicyConfig, LearningConfig)
