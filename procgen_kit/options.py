@@ -123,6 +123,7 @@ def _marks(options: type[Options], kind: type[MarkT]) -> dict[str, MarkT]:
         for base in reversed(options.__mro__)
         if issubclass(base, Options)
         for name, field in base.model_fields.items()
+        if name in options.model_fields
         for mark in field.metadata
         if isinstance(mark, kind)
     }

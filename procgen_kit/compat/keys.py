@@ -80,7 +80,8 @@ EXPERIMENT: dict[str, Rule] = {
     "resources_per_trial": Only(OFF, "Use num_env_runners and num_gpus_per_learner in config."),
     "export_formats": Only(OFF, "Use `procgen-kit export`."),
     "checkpoint_score_attr": Only(
-        (None, "training_iteration"), "Write `keep_best_checkpoint: true` to keep the best return."
+        (None, "training_iteration"),
+        "The best return is kept anyway. See `best_checkpoint_metric`.",
     ),
 }
 
