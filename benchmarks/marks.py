@@ -23,9 +23,9 @@ import torch
 from benchmarks import inputs
 from benchmarks.processes import KIT, ROOT
 from procgen_kit.evaluation.rollout import Rollout
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import resolve_trial
 from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 

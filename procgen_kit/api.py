@@ -1,11 +1,10 @@
 """The public Python interface: what the files of a workspace import. See docs/extending.md."""
 
 from procgen_kit.checkpoints.safe_pickle import register_saved_types
-from procgen_kit.compat.old_gym import OldGymGame
-from procgen_kit.compat.preprocessors import Preprocessor
 from procgen_kit.datasets.config import InputOptions
 from procgen_kit.datasets.demonstrations import Demonstrations
 from procgen_kit.environments.images import holds_pixels, image_shape
+from procgen_kit.environments.old_gym import OldGymGame
 from procgen_kit.environments.pools import EnvPoolEnvs
 from procgen_kit.environments.spaces import AgentSpace, FrameStackSpace, is_image, space_tree
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, VectorEnv, VectorWrapper
@@ -57,6 +56,7 @@ from procgen_kit.plugins.decorators import (
 )
 from procgen_kit.plugins.extras import import_extra
 from procgen_kit.plugins.keras_models import import_keras
+from procgen_kit.plugins.preprocessors import Preprocessor
 from procgen_kit.replay.algorithm import ExploringPolicy, OffPolicyAlgorithm
 from procgen_kit.replay.buffer import Replay
 from procgen_kit.replay.config import OffPolicyConfig, PrioritizedOptions, ReplayOptions

@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from procgen_kit.api import Callbacks, InputError, Simulator, Step
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
-from procgen_kit.experiment.loading import resolve_document
+from procgen_kit.loading.trials import resolve_document
 from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
 from procgen_kit.seeding import random_state, seed_process

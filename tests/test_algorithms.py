@@ -10,8 +10,8 @@ from recorded import data_for
 
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, fit
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.options import option_names, unavailable_keys
 from procgen_kit.plugins import registry
 from procgen_kit.seeding import set_random_state

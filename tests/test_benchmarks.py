@@ -5,7 +5,7 @@ from helpers import Loop
 
 from benchmarks import ppo_speed
 from benchmarks.workloads import WORKLOADS
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.loading.trials import load_trials
 
 
 @pytest.mark.parametrize("load", WORKLOADS.values())

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import cuda_path
 from procgen_kit import cpu
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.learning.devices import Inference, speed_up
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.runs.preflight import prepare
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

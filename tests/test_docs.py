@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, SMALL_PPO, Loop, make_trial, write
 
 from procgen_kit import api
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.manual import PAGES as MADE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, Loop, make_trial
 
 from procgen_kit.api import EnvPoolEnvs, FrameStackSpace, InputError
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins import registry
 
 ONE, TWO = np.arange(1), np.arange(2)

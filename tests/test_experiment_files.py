@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from recorded import data_for
 
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials, resolve_document
 from procgen_kit.experiment.machine import Machine, cpus_needed, fit, gpus_needed
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.experiment.yaml_text import dump_yaml, parse_yaml
+from procgen_kit.loading.trials import load_trials, resolve_document
 from procgen_kit.runs.preflight import prepare
 
 BASELINE = ROOT / "experiments" / "impala-baseline.yaml"

@@ -31,7 +31,6 @@ from procgen_kit.cli.app import app
 from procgen_kit.environments import audit
 from procgen_kit.environments.pools import import_envpool
 from procgen_kit.errors import InputError, collecting_notices
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.grading.compliance import begin_audit
 from procgen_kit.grading.referee import Referee, ScoringDone, draw_levels
 from procgen_kit.grading.refereed_pools import refereed
@@ -39,6 +38,7 @@ from procgen_kit.grading.results import collect
 from procgen_kit.grading.rules import Entry, Rules
 from procgen_kit.grading.scoring import score, stored_score
 from procgen_kit.grading.startup import check_game
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs
 

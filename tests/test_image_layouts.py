@@ -10,7 +10,7 @@ import procgen_kit as pk
 from procgen_kit.api import InputError
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.environments.spaces import examples
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.trees import to_tensors
 
 STATE = spaces.Box(-1, 1, (2,))

@@ -11,8 +11,8 @@ from procgen_kit.api import Callbacks, take
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.options import option_names
 from procgen_kit.runs.preflight import prepare
 

@@ -13,7 +13,7 @@ from procgen_kit.environments.inspection import Inspection
 from procgen_kit.environments.joint_env import JointEnv
 from procgen_kit.environments.masks import MaskedSpace, flags_of_one
 from procgen_kit.environments.python_envs import PythonEnvs
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.trees import take
 
 VECTOR = spaces.Box(0, 1, (2,))

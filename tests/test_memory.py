@@ -5,7 +5,7 @@ from helpers import Counting, Loop, make_trial
 from algorithms.memory.gtrxl import GTrXLConfig, TransformerMemory
 from algorithms.memory.r2d2 import n_step_returns, squash, unsquash
 from procgen_kit.api import LstmMemory, to_tensors
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 
 SMALL = {"model": {"fcnet_hiddens": [8]}, "memory_size": 8, "sequence_length": 4, "burn_in": 3}
 

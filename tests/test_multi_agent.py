@@ -6,8 +6,8 @@ from helpers import ROOT, Loop, make_trial
 
 from procgen_kit.api import InputError, flatten_time, take, to_tensors
 from procgen_kit.evaluation.periodic import Evaluator
-from procgen_kit.experiment.loading import load_trials
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
+from procgen_kit.loading.trials import load_trials
 
 MODEL = {"model": {"fcnet_hiddens": [8]}, "num_envs_per_env_runner": 4}
 

@@ -20,7 +20,7 @@ from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 from envs.multi_agent.smax import Smax, _Rules
 from procgen_kit.api import InputError
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.loading.trials import load_trials
 
 
 @every_family

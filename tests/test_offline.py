@@ -22,7 +22,7 @@ from recorded import random_play, some_images, write_d4rl, write_images
 from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.runs.preflight import prepare
 
 EXACTLY = {"atol": 0, "rtol": 0}

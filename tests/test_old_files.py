@@ -7,8 +7,8 @@ from helpers import ROOT, experiment, make_trial
 
 from procgen_kit.compat import keys
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials, resolve_document
 from procgen_kit.experiment.machine import Machine
+from procgen_kit.loading.trials import load_trials, resolve_document
 from procgen_kit.options import option_names
 from procgen_kit.runs.preflight import prepare
 

@@ -9,8 +9,8 @@ from helpers import ROOT, Counting, Loop, make_trial
 from algorithms.q_learning.networks import QHead, project
 from algorithms.q_learning.sqn import soft_value
 from procgen_kit.api import value_at
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.games.facts import GAMES
+from procgen_kit.loading.trials import load_trials
 
 SMALL = {
     "model": {"fcnet_hiddens": [8]},

@@ -12,7 +12,7 @@ from tensorboardX.record_writer import RecordWriter
 
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.experiment.loading import load_trials
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.result_files import read_results

@@ -21,7 +21,7 @@ from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError, Snapshot, write_checkpoint
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.evaluation.rollout import Rollout
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.plugins.workspace import DEFAULT, around

@@ -11,9 +11,9 @@ import pytest
 from helpers import DATA, SMALL_PPO, experiment, kit, make_trial, write_experiments
 
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.scheduler import parse_scheduler
 from procgen_kit.experiment.search_space import SearchSpace, parse_search
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.runs.result_files import read_results
 from procgen_kit.runs.study import Objective, Study, StudyTrial
 from procgen_kit.training.trainer import Trainer

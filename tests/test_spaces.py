@@ -10,8 +10,8 @@ from gymnasium import spaces
 from helpers import Counting, Loop, make_trial
 
 from procgen_kit.api import EnvPoolEnvs, InputError, leaves, space_tree, take, tree_map
-from procgen_kit.experiment.from_python import trial_from_python
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.from_python import trial_from_python
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import registry
 from procgen_kit.sampling.actions import action_converter, action_reader
 

@@ -28,7 +28,7 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_algorithm import StockRun
 from procgen_kit.rllib.stock_config import stock_config

@@ -17,7 +17,7 @@ from pyarrow import fs
 from procgen_kit.checkpoints.checkpoint import Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError, RunError
-from procgen_kit.experiment.loading import resolve_document
+from procgen_kit.loading.trials import resolve_document
 from procgen_kit.runs import claims
 from procgen_kit.runs.remote import RemoteFolder
 from procgen_kit.runs.repair import valid

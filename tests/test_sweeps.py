@@ -8,8 +8,8 @@ from helpers import SMALL_PPO, experiment, kit, results, write, write_experiment
 
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import resolve_document
 from procgen_kit.experiment.ranges import Range
+from procgen_kit.loading.trials import resolve_document
 from procgen_kit.runs.planning import Run
 
 PBT = {"type": "pbt", "perturbation_interval": 512}

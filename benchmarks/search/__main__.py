@@ -17,9 +17,9 @@ from typing import Any
 
 import pandas
 
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 

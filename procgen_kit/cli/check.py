@@ -6,10 +6,10 @@ from pathlib import Path
 
 from procgen_kit.cli import output
 from procgen_kit.errors import located
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.copies import describe_copies
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.restore import checkpoint_to_restore

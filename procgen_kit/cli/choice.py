@@ -12,9 +12,9 @@ from procgen_kit.checkpoints.search import best_of_run, find_checkpoint, numbere
 from procgen_kit.cli import output
 from procgen_kit.compat.old_rollouts import todays_path
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.runs.folder import ERROR, RECORD, Destination, RunFolder
 from procgen_kit.runs.ranking import rank, sweep_of
 from procgen_kit.runs.storage import Storage, is_uri

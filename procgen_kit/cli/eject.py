@@ -22,8 +22,9 @@ def eject(
     """Copy a shipped algorithm, model or env into the workspace under a new name, to edit."""
     from procgen_kit.cli import output
     from procgen_kit.plugins import registry, workspace
+    from procgen_kit.plugins.registration import Kind
 
-    kinds = {each: kind for kind in get_args(registry.Kind) for each in registry.shipped(kind)}
+    kinds = {each: kind for kind in get_args(Kind) for each in registry.shipped(kind)}
     if name not in kinds:
         raise InputError(
             f"no shipped algorithm, model or env is called '{name}'.{suggest(name, kinds)}"

@@ -2,9 +2,10 @@
 
 from procgen_kit.cli import output
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.registration import Kind
 
 
-def list_names(kind: registry.Kind) -> None:
+def list_names(kind: Kind) -> None:
     plugins = registry.load_all(kind)
     width = max(map(len, plugins), default=0)
     for name in sorted(plugins, key=str.lower):

@@ -16,10 +16,10 @@ from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import InputError, collecting_notices, located
 from procgen_kit.evaluation.levels import checked_levels, parse_levels
 from procgen_kit.evaluation.rollout import Rollout, describe_levels, summarize
-from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.learning.policy import Policy
 from procgen_kit.options import as_mapping
+from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.runs.result_files import plain
 from procgen_kit.sampling.callbacks import EpisodeHooks

@@ -10,12 +10,12 @@ from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.cli import output
 from procgen_kit.cli.launch import Launch
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import LOCATION_KEYS, LoadedTrial, resolve_document
 from procgen_kit.experiment.scheduler import Asha
 from procgen_kit.experiment.search_space import NO_RANGE, dotted, parse_search
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import labelled
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.loading.trials import LOCATION_KEYS, LoadedTrial, resolve_document
 from procgen_kit.runs.folder import runs_in
 from procgen_kit.runs.planning import Run
 from procgen_kit.runs.result_files import writing_to

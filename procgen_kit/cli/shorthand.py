@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from procgen_kit.errors import InputError, located
-from procgen_kit.experiment.loading import check_name, load_trials, resolve_document
 from procgen_kit.experiment.ranges import KINDS
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import parse_yaml
+from procgen_kit.loading.trials import check_name, load_trials, resolve_document
 from procgen_kit.options import as_mapping
 
 

@@ -23,7 +23,7 @@ def slurm(
 ) -> None:
     """Print a Slurm batch script, with an array task for each game, seed and variant."""
     from procgen_kit.cli import slurm_tasks
-    from procgen_kit.experiment.loading import load_trials
+    from procgen_kit.loading.trials import load_trials
     from procgen_kit.runs.folder import Destination
     from procgen_kit.runtime.slurm import batch_script
 

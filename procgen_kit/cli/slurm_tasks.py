@@ -12,8 +12,8 @@ from procgen_kit.cli.train import train
 from procgen_kit.errors import InputError, located
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.stop import INTERRUPTED
-from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.runs.folder import Destination, runs_in
 from procgen_kit.runs.planning import Run
 from procgen_kit.runs.preflight import prepare

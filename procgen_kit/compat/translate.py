@@ -9,11 +9,12 @@ from procgen_kit.compat.keys import Condition, Conditional, Inert, Only, Renamed
 from procgen_kit.compat.model_keys import atari_settings, model_conditions, rename_for_rllib
 from procgen_kit.compat.off_policy import convert_off_policy
 from procgen_kit.errors import InputError, located, notify, suggest
-from procgen_kit.experiment.trial import ROLLOUT_KEYS, find_algorithm
+from procgen_kit.experiment.trial import ROLLOUT_KEYS
 from procgen_kit.experiment.variants import Path, flattened, merged
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.options import Options, as_mapping, is_open, option_names
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.replay.config import OffPolicyConfig
 

@@ -18,11 +18,11 @@ from procgen_kit.errors import InputError, located, print_notice
 from procgen_kit.evaluation.gymnasium_env import GymnasiumVectorEnv
 from procgen_kit.evaluation.needed_files import require_plugin_files
 from procgen_kit.evaluation.rollout import load_policy, on_all_levels
-from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.learning.devices import IS_MODEL
 from procgen_kit.learning.policy import Policy
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.objects import Objects, with_names
 from procgen_kit.sampling.actions import action_converter

@@ -9,7 +9,7 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.env_lookup import find_env
-from procgen_kit.plugins.registry import Kind
+from procgen_kit.plugins.registration import Kind
 
 
 def require_plugin_files(checkpoint: Checkpoint) -> None:

@@ -25,10 +25,10 @@ from procgen_kit.evaluation.levels import Assigner, assign_nothing, episode_assi
 from procgen_kit.evaluation.needed_files import require_plugin_files
 from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import Filming
-from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.experiment.trial import Trial, check_rollout_keys
 from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.policy import Policy
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episode_window import custom_metrics, normalized
@@ -73,12 +73,10 @@ class Rollout:
         self.policy: nn.Module
         self._play: Callable[[int, Filming], Iterator[Outcome]]
         if config.is_stock:
-            from procgen_kit.rllib.stock_rollout import StockPlayer
-
             table = Table(self.env, config, callbacks)
             table.in_evaluation = True
             with _weights_must_fit():
-                stock = StockPlayer(trial, weights, table)
+                stock = stand_in.make_player(trial, weights, table)
             self.policy = stock.runner.module
             self._play = partial(_play_in_one_env, stock.play, assign)
         else:

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from typing import Annotated, Any
+from typing import Any
 
 from gymnasium import Space
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from procgen_kit.checkpoints.pretrained import load_policy
-from procgen_kit.compat.preprocessors import Preprocessed
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.masked_env import (
     OPT_OUT,
@@ -23,6 +20,7 @@ from procgen_kit.environments.python_envs import PythonEnvs, in_subprocesses
 from procgen_kit.environments.spaces import AgentSpace, without_nominal_bounds
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, suggest
+from procgen_kit.experiment.keys import Experiment
 from procgen_kit.experiment.model_section import make_model, resolve_model
 from procgen_kit.experiment.scheduler import Scheduler, parse_scheduler
 from procgen_kit.experiment.search_space import parse_search
@@ -32,60 +30,13 @@ from procgen_kit.games.options import GameOptions
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.policy import Policy, Task
-from procgen_kit.options import Added, Options, as_mapping, option_names, parse_options
-from procgen_kit.plugins import registry
+from procgen_kit.options import as_mapping, parse_options
+from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.plugins.env_lookup import find_env
+from procgen_kit.plugins.preprocessors import Preprocessed
 from procgen_kit.seeding import derive_seed
 
-_ONLY_IN_RLLIB = ("APPO", "DreamerV3", "IQL", "MARWIL")
-_ALSO_IN_RLLIB = ("BC", "CQL", "DQN", "IMPALA", "SAC")
 ROLLOUT_KEYS = ("explore", "temperature", "env_config", "horizon", "opponent", "player")
-
-
-class Experiment(Options):
-    """The keys directly under an experiment's name."""
-
-    env: str
-    """A name from `procgen-kit list envs`, or an EnvPool or Gymnasium id."""
-    run: str
-    """A name from `procgen-kit list algorithms`."""
-    action_masks: Annotated[bool, Added(before=False)] = True
-    """Take only the actions that the env's action masks allow, if it gives any."""
-    stop: Any = None
-    """Results and the values at which they end the run."""
-    config: Any = None
-    """The algorithm's options."""
-    checkpoint_freq: NonNegativeInt = 0
-    """Write a checkpoint every so many iterations. 0 leaves it to `checkpoint_interval_s`."""
-    checkpoint_interval_s: PositiveFloat | None = 300
-    """Write a checkpoint at least this often."""
-    checkpoint_at_end: bool = True
-    """Write a checkpoint when `stop` is reached."""
-    keep_checkpoints_num: PositiveInt | None = None
-    """Keep only the newest so many. Null keeps all."""
-    keep_best_checkpoint: bool = True
-    """Beside those, keep the weights with the best evaluation, or else the best training return."""
-    best_checkpoint_metric: Annotated[str | None, Added(before=None)] = None
-    """Rank them by a custom metric instead, such as `evaluation/custom_metrics/is_success_mean`.
-    With a `-` in front, the lowest is best."""
-    checkpoint_buffers: bool = True
-    """Save replay buffers in checkpoints. If false, a resumed run begins with empty ones."""
-    upload_dir: str | None = None
-    """A storage URI that gets a copy of the results, unless `--upload-dir` is given."""
-    num_samples: PositiveInt = 1
-    """Draw the ranges this many times. Without a range, repeat each trial with new seeds."""
-    search_seed: NonNegativeInt = 0
-    """Decides what is drawn from the ranges."""
-    scheduler: Any = None
-    """Stops weak trials early (`asha`), or replaces them with strong ones (`pbt`)."""
-    search: Annotated[Any, Added(before=None)] = None
-    """Lets a searcher (`optuna`) choose the ranges' values from the scores so far."""
-    restore: str | None = None
-    """A checkpoint from which a new run carries on, even with other settings."""
-    disable_evaluation_worker: bool = False
-    """For `procgen-kit validate`: the competition's evaluator then adds no worker."""
-    local_dir: str | None = None
-    """Where results go, unless `--local-dir` is given. Null is ~/ray_results."""
 
 
 @dataclass(frozen=True)
@@ -269,13 +220,6 @@ def resolve_trial(name: str, values: Mapping[str, Any]) -> Trial:
     given = as_mapping(experiment.config, "config")
     for section in {"env_config", "model", "evaluation_config"} & given.keys():
         given[section] = as_mapping(given[section], f"config.{section}")
-    if not config_class.is_stock:
-        known = option_names(config_class)
-        # A near miss is a typo, and is reported without the wait for RLlib to load.
-        unknown = {
-            k for k in given if k not in known and not get_close_matches(k, known, cutoff=0.88)
-        }
-        _refuse_rllibs_options(experiment.run, unknown)
     config = parse_options(config_class, given, "config")
     experiment.config = None
     env_config = parse_options(env_options, config.env_config, "config.env_config")
@@ -307,37 +251,6 @@ def check_rollout_keys(changes: Mapping[str, Any], place: str) -> None:
         if key not in ROLLOUT_KEYS:
             raise InputError(
                 f"{place}: '{key}' cannot differ in rollout.{suggest(key, ROLLOUT_KEYS)}"
-            )
-
-
-def find_algorithm(name: str) -> type[Algorithm[Any, Any]]:
-    if name.startswith("rllib/") or (
-        name in _ONLY_IN_RLLIB and not registry.find("algorithms", name)
-    ):
-        from procgen_kit.rllib.stock_options import stock_algorithm
-
-        return stock_algorithm(name.removeprefix("rllib/"))
-    plugin = registry.find("algorithms", name)
-    if plugin is None:
-        stock = tuple(f"rllib/{each}" for each in _ALSO_IN_RLLIB)
-        error = registry.unknown("algorithms", name, _ONLY_IN_RLLIB)
-        raise (
-            InputError(f"{error} RLlib's own is rllib/{name}.")
-            if f"rllib/{name}" in stock
-            else error
-        )
-    if not (isinstance(plugin.factory, type) and issubclass(plugin.factory, Algorithm)):
-        raise InputError(f"'{name}' in {plugin.file} should subclass procgen_kit.api.Algorithm.")
-    return plugin.factory
-
-
-def _refuse_rllibs_options(run: str, unknown: set[str]) -> None:
-    if unknown and run in ("PPO", *_ALSO_IN_RLLIB):
-        theirs = option_names(find_algorithm(f"rllib/{run}").config_class)
-        if keys := sorted(unknown.intersection(theirs)):
-            raise InputError(
-                f"config.{keys[0]}: is an option of RLlib's own {run}, but not of the kit's."
-                f" Remove it, or write `run: rllib/{run}`."
             )
 
 

@@ -12,8 +12,8 @@ from procgen_kit.checkpoints.search import sound_checkpoints
 from procgen_kit.environments.audit import FORMAT_VERSION, MARKER, Audit
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import INTERRUPTED, reached
-from procgen_kit.experiment.trial import find_algorithm
 from procgen_kit.grading.rules import TRAINING_LEVELS, Rules, check_pool
+from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
 from procgen_kit.submission.checks import check_starts_from_nothing
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.errors import InputError, located, notify, suggest
-from procgen_kit.experiment.loading import load_trials
-from procgen_kit.experiment.stored import as_first_released
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading import games as shipped
+from procgen_kit.loading.stored import as_first_released
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.options import is_open, option_names
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.env_lookup import find_env

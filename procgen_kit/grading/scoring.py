@@ -16,10 +16,10 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.vector_env import Rows, Step, VectorWrapper
 from procgen_kit.errors import InputError, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
-from procgen_kit.experiment.stored import stored_trial
 from procgen_kit.grading.games import normalized
 from procgen_kit.grading.referee import PUBLIC_SEED, Referee
 from procgen_kit.grading.refereed_pools import refereed
+from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.seeding import derive_seed

@@ -9,12 +9,13 @@ from gymnasium import Space, spaces
 
 from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.errors import InputError
+from procgen_kit.experiment.keys import Experiment
 from procgen_kit.experiment.model_section import resolve_model
-from procgen_kit.experiment.trial import Experiment, Trial
+from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.plugins import registry, workspace
-from procgen_kit.plugins.registry import Plugin
+from procgen_kit.plugins.registration import Kind, Plugin
 
 _INTRODUCTION = """\
 # Catalogue
@@ -64,7 +65,7 @@ def _table(*columns: str, rows: list[list[str]]) -> list[str]:
 
 
 def page() -> str:
-    def plugins(kind: registry.Kind) -> list[Plugin]:
+    def plugins(kind: Kind) -> list[Plugin]:
         return sorted(registry.load_all(kind).values(), key=lambda each: each.name.lower())
 
     links, families = _examples(), defaultdict(list)

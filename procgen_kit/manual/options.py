@@ -4,10 +4,10 @@ from typing import get_args
 
 from pydantic_core import to_json
 
+from procgen_kit.experiment.keys import Experiment
 from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.scheduler import Asha, Population, Scheduler
 from procgen_kit.experiment.search_space import Search
-from procgen_kit.experiment.trial import Experiment
 from procgen_kit.learning.config import (
     CuriosityOptions,
     LearningConfig,
@@ -16,6 +16,7 @@ from procgen_kit.learning.config import (
 )
 from procgen_kit.options import Options, unavailable_keys
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.registration import Kind
 from procgen_kit.replay.config import HindsightOptions, OffPolicyConfig, ReplayOptions
 
 _INTRODUCTION = """\
@@ -99,7 +100,7 @@ def page() -> str:
     for key, options in _SECTIONS.items():
         lines += _table(f"## `config.{key}`", options)
     lines += ["## Each algorithm's own `config`\n", *_algorithms()]
-    titles: dict[registry.Kind, str] = {
+    titles: dict[Kind, str] = {
         "models": "Each model's `custom_model_config`",
         "envs": "Each env's `env_config`",
     }

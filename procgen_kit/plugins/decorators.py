@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from procgen_kit.options import Options
 from procgen_kit.plugins.objects import vectorized
-from procgen_kit.plugins.registry import FactoryT, register, registrar
+from procgen_kit.plugins.registration import FactoryT, register, registrar
 
 
 def register_algorithm(name: str) -> Callable[[FactoryT], FactoryT]:

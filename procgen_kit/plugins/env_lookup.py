@@ -15,7 +15,7 @@ from procgen_kit.errors import InputError, describe
 from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.named_modules import import_named_module
-from procgen_kit.plugins.registry import Plugin
+from procgen_kit.plugins.registration import Plugin
 
 _GYMNASIUM_PREFIX, _PETTINGZOO_PREFIX = "gymnasium/", "pettingzoo/"
 _ENV_WORDS = "gym|pettingzoo|parallel_env"

@@ -8,7 +8,7 @@ from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.errors import InputError
 from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
-from procgen_kit.plugins.registry import Kind, Plugin
+from procgen_kit.plugins.registration import Kind, Plugin
 
 Objects = dict[tuple[Kind, str], Plugin]
 _KINDS: dict[str, Kind] = {"env": "envs", "run": "algorithms", "custom_model": "models"}

@@ -1,55 +1,28 @@
 """Names for algorithms, models and envs. A file is imported only when its name is wanted."""
 
-import enum
 import os
 import re
-import sys
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-from procgen_kit.compat.old_plugins import advice_for, prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.options import Options
 from procgen_kit.plugins import importer, workspace
-
-Kind = Literal["algorithms", "models", "envs"]
-FactoryT = TypeVar("FactoryT", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class Plugin:
-    name: str
-    factory: Any
-    options: type[Options]
-    file: Path | None = None
-    summary: str = ""
-    source: Any = None
-    """What was decorated, where that is not `factory` itself."""
-
-
-class _Origin(enum.IntEnum):
-    """Where a name was registered. A later origin replaces an earlier one."""
-
-    SHIPPED = enum.auto()
-    WORKSPACE = enum.auto()
-    PROGRAM = enum.auto()
-    """A script, a notebook, or a module outside the workspace that one of them imports."""
-
-
-@dataclass(frozen=True)
-class _Entry:
-    plugin: Plugin
-    module: str
-    """The module whose import registered it."""
-
+from procgen_kit.plugins.old_plugins import advice_for, prepare_for
+from procgen_kit.plugins.registration import (
+    Entry,
+    Kind,
+    Origin,
+    Plugin,
+    entries,
+    summary_of,
+)
 
 OBJECT_PREFIX = "python/"
 """It begins the name of a plug-in that was given as an object."""
 _objects: dict[tuple[Kind, str], Plugin] = {}
-_entries: dict[tuple[_Origin, Kind, str], _Entry] = {}
 _broken: dict[Path, str] = {}
 
 
@@ -62,9 +35,9 @@ def use_workspace(folder: str | os.PathLike[str]) -> None:
         raise InputError(f"{folder}: there is no such folder, so it cannot be a workspace.")
     if workspace.activate(folder):
         unloaded = importer.unload_stale_modules()
-        for key, entry in list(_entries.items()):
-            if key[0] is _Origin.WORKSPACE or entry.module in unloaded:
-                del _entries[key]
+        for key, entry in list(entries.items()):
+            if key[0] is Origin.WORKSPACE or entry.module in unloaded:
+                del entries[key]
         _broken.clear()
 
 
@@ -86,49 +59,6 @@ def registered(kind: Kind, source: Any) -> Plugin | None:
     return next((each for each in own if source in (each.factory, each.source)), None)
 
 
-def register(kind: Kind, name: str, factory: Any, options: type[Options], source: Any) -> None:
-    """Add a plug-in. Two files of one workspace may not give the same name.
-
-    The user's replaces a shipped one. In a script or a notebook, the newest replaces all others.
-    """
-    if not isinstance(name, str):
-        raise TypeError('the decorator needs a name, as in @register_model("my_model")')
-    origin, module, file = _caller()
-    rival = _entries.get((origin, kind, name))
-    if rival and rival.plugin.file != file and origin is not _Origin.PROGRAM:
-        raise InputError(f"'{name}' is also registered in {rival.plugin.file}. Rename one of them.")
-    plugin = Plugin(name, factory, options, file, _summary(source), source)
-    _entries[origin, kind, name] = _Entry(plugin, module)
-
-
-def _caller() -> tuple[_Origin, str, Path | None]:
-    """Return the origin, the name and the file of the module that is being run."""
-    stack = traceback.walk_stack(sys._getframe())
-    running = [frame for frame, _ in stack if frame.f_code.co_name == "<module>"]
-    if not running:
-        return _Origin.PROGRAM, "", None
-    module, file = running[0].f_globals.get("__name__", ""), Path(running[0].f_code.co_filename)
-    if module != "__main__" and workspace.is_shipped(file):
-        return _Origin.SHIPPED, module, file
-    loaders = (frame.f_globals.get("__loader__") for frame in running)
-    is_plugin = any(isinstance(loader, importer.WorkspaceLoader) for loader in loaders)
-    return _Origin.WORKSPACE if is_plugin else _Origin.PROGRAM, module, file
-
-
-def _summary(source: Any) -> str:
-    return str(source.__doc__ or "").partition("\n")[0]
-
-
-def registrar(kind: Kind, name: str, options: type[Options]) -> Callable[[FactoryT], FactoryT]:
-    def decorate(factory: FactoryT) -> FactoryT:
-        register(kind, name, factory, options, factory)
-        return factory
-
-    if not isinstance(name, str):
-        decorate(name)
-    return decorate
-
-
 def find(kind: Kind, name: str) -> Plugin | None:
     if name.startswith(OBJECT_PREFIX):
         if (kind, name) not in _objects:
@@ -138,7 +68,7 @@ def find(kind: Kind, name: str) -> Plugin | None:
                 f" the workspace's {kind}/ and train under that name."
             )
         return _objects[kind, name]
-    if (_Origin.PROGRAM, kind, name) in _entries:
+    if (Origin.PROGRAM, kind, name) in entries:
         return _loaded(kind)[name]
     declaration = re.compile(rf"register\w*\(\s*(name\s*=\s*)?[\"']{re.escape(name)}[\"']".encode())
     for file in _files(kind, declaration):
@@ -180,7 +110,7 @@ def shipped(kind: Kind) -> dict[str, Plugin]:
     """Return the shipped plug-ins by name, even those that the user has replaced."""
     load_all(kind)
     return {
-        key[2]: each.plugin for key, each in _entries.items() if key[:2] == (_Origin.SHIPPED, kind)
+        key[2]: each.plugin for key, each in entries.items() if key[:2] == (Origin.SHIPPED, kind)
     }
 
 
@@ -189,8 +119,8 @@ def broken_files() -> list[str]:
 
 
 def _loaded(kind: Kind) -> dict[str, Plugin]:
-    keys = sorted((key for key in _entries if key[1] == kind), key=lambda key: key[0])
-    return {key[2]: _entries[key].plugin for key in keys}
+    keys = sorted((key for key in entries if key[1] == kind), key=lambda key: key[0])
+    return {key[2]: entries[key].plugin for key in keys}
 
 
 def _files(kind: Kind, pattern: re.Pattern[bytes]) -> list[Path]:
@@ -220,7 +150,7 @@ def _load_custom_algorithms(wanted: str | None) -> None:
         if not isinstance(table, Mapping):
             _broken[file] = "CUSTOM_ALGORITHMS should be a dict."
             continue
-        origin = _Origin.SHIPPED if workspace.is_shipped(file) else _Origin.WORKSPACE
+        origin = Origin.SHIPPED if workspace.is_shipped(file) else Origin.WORKSPACE
         for name, load in table.items():
             if wanted not in (name, None):
                 continue
@@ -231,8 +161,8 @@ def _load_custom_algorithms(wanted: str | None) -> None:
                     raise _failure_in_table(name, file, error) from None
                 _broken[Path(f"{file}: {name}")] = describe(error)
             else:
-                plugin = Plugin(name, algorithm, Options, file, _summary(algorithm))
-                _entries[origin, "algorithms", name] = _Entry(plugin, module.__name__)
+                plugin = Plugin(name, algorithm, Options, file, summary_of(algorithm))
+                entries[origin, "algorithms", name] = Entry(plugin, module.__name__)
 
 
 def _failure_in_table(name: str, table: Path, error: Exception) -> InputError:

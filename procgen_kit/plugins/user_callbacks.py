@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from procgen_kit.compat.old_plugins import prepare_for
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.importer import WorkspaceLoader
+from procgen_kit.plugins.old_plugins import prepare_for
 from procgen_kit.sampling.callbacks import EPISODE_HOOKS, HOOKS, Callbacks, overrides
 
 _IS_LOADED = "_is_from_workspace"

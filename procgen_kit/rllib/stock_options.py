@@ -1,14 +1,11 @@
 """`run: rllib/<Name>`: the options of RLlib's own algorithms, validated as strictly as ours."""
 
 import dataclasses
-import functools
 import inspect
-import warnings
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, create_model, model_validator
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.utils import replay_buffers
 from ray.rllib.utils.from_config import NotProvided
@@ -16,12 +13,9 @@ from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 from procgen_kit.compat import keys
 from procgen_kit.errors import InputError, describe, located, suggest
-from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
-from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.options import Fixed
 from procgen_kit.plugins.named_modules import import_named_module
-from procgen_kit.runtime.workers import silence_ray
 
 SECTIONS = (
     *("resources", "framework", "environment", "env_runners", "learners", "training"),
@@ -88,21 +82,6 @@ def _check_types(section: Any, place: str) -> None:
                 raise InputError(f"'{value}' is not a replay buffer.{suggest(name, known)}")
 
 
-class StockAlgorithm(Algorithm[Any, Any]):
-    """Stands for an RLlib class in the registry. RLlib builds the networks and learns."""
-
-    rllib_class: ClassVar[Any]
-
-    @classmethod
-    def make_policy(cls, config: Any, task: Task) -> Policy:
-        raise InputError("this needs one of the kit's algorithms, not one of RLlib's.")
-
-    @classmethod
-    def observations_kept(cls, config: Any) -> int:
-        buffer = getattr(config, "replay_buffer_config", None) or {}
-        return int(buffer.get("capacity", 0))
-
-
 def arguments_of(config: AlgorithmConfig, section: str) -> set[str]:
     """Dead options remain as arguments too, but with another default than NotProvided."""
     methods = (vars(each).get(section) for each in type(config).__mro__)
@@ -110,13 +89,8 @@ def arguments_of(config: AlgorithmConfig, section: str) -> set[str]:
     return {parameter.name for parameter in parameters if parameter.default is NotProvided}
 
 
-@functools.cache
-def stock_algorithm(name: str) -> type[StockAlgorithm]:
-    if name not in ALGORITHMS:
-        raise InputError(f"RLlib has no algorithm '{name}'.{suggest(name, ALGORITHMS)}")
-    silence_ray()
-    with warnings.catch_warnings(action="ignore"):  # DreamerV3 tries out envs as it is imported.
-        rllib_class, defaults = ALGORITHMS[name]()
+def stock_config_class(name: str, defaults: AlgorithmConfig) -> type[StockConfig]:
+    """Return the options of the algorithm whose default config is `defaults`."""
     live = set().union(*(arguments_of(defaults, section) for section in SECTIONS))
     live -= _NOT_FOR_FILES | (keys.CONFIG.keys() - keys.KNOWN_TO_RLLIB)
 
@@ -132,8 +106,7 @@ def stock_algorithm(name: str) -> type[StockAlgorithm]:
             kind = _kind_of(key, default)
             kind = Annotated[kind, Fixed()] if key in _FIXED_IN_RLLIB else kind
             fields[key] = (kind, Field(None, alias=key.removesuffix("_")))
-    config_class = create_model(f"{name}Options", __base__=StockConfig, **fields)
-    return type(name, (StockAlgorithm,), {"config_class": config_class, "rllib_class": rllib_class})
+    return create_model(f"{name}Options", __base__=StockConfig, **fields)
 
 
 def _kind_of(key: str, default: Any) -> Any:

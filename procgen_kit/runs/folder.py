@@ -19,10 +19,10 @@ from procgen_kit.checkpoints.files import replace_text, try_lock
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.clips import CLIP
-from procgen_kit.experiment.loading import LOCATION_KEYS, KeyTree, given_keys, key_tree, location
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.loading.trials import LOCATION_KEYS, KeyTree, given_keys, key_tree, location
 from procgen_kit.runs.remote import escaped, is_uri
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.search import Warn, sound_checkpoints
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import INTERRUPTED, reached
-from procgen_kit.experiment.stored import Settings, adopted, listed, with_settings
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.loading.stored import Settings, adopted, listed, with_settings
 from procgen_kit.runs.claims import Claims
 from procgen_kit.runs.folder import ERROR, RECORD, Destination, RunFolder
 from procgen_kit.runs.provenance import this_launch

@@ -86,10 +86,8 @@ def _try_out(trial: Trial) -> tuple[int, int]:
             observations = to_tensors(examples(env.observation_space, 2))
             part = f"config.model: the network fails on observations {env.observation_space}"
             if trial.config.is_stock:
-                from procgen_kit.rllib.stock_rollout import local_runner
-
                 part = "config: RLlib refuses it"
-                local_runner(trial).stop()
+                trial.algorithm.try_out(trial)  # type: ignore[attr-defined]
                 notify("RLlib's own algorithms can pass timesteps_total by up to one iteration.")
             else:
                 policy = trial.make_policy(env.observation_space, env.action_space)

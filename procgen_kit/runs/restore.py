@@ -17,16 +17,16 @@ from procgen_kit.errors import InputError, describe, located
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.stop import reached
-from procgen_kit.experiment.stored import (
+from procgen_kit.experiment.trial import Trial
+from procgen_kit.experiment.variants import flattened
+from procgen_kit.learning.policy import Policy
+from procgen_kit.loading.stored import (
     Settings,
     listed,
     stored_defaults,
     stored_trial,
     with_settings,
 )
-from procgen_kit.experiment.trial import Trial
-from procgen_kit.experiment.variants import flattened
-from procgen_kit.learning.policy import Policy
 from procgen_kit.options import fixed_options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.env_lookup import find_env

@@ -9,10 +9,10 @@ from pathlib import Path
 from procgen_kit.checkpoints.checkpoint import FOLDER_NAME
 from procgen_kit.checkpoints.search import Warn, numbered
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import LOCATION_KEYS
-from procgen_kit.experiment.stored import Settings, stored_defaults, stored_trial, with_settings
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.loading.stored import Settings, stored_defaults, stored_trial, with_settings
+from procgen_kit.loading.trials import LOCATION_KEYS
 from procgen_kit.runs.folder import RECORD, Destination, RunFolder, runs_in
 from procgen_kit.runs.storage import Storage
 

@@ -14,12 +14,12 @@ from pydantic import BaseModel, ValidationError
 from procgen_kit.checkpoints.files import replace_text, try_lock
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import LOCATION_KEYS
 from procgen_kit.experiment.search_space import SearchSpace
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.grading.games import normalized
+from procgen_kit.loading.trials import LOCATION_KEYS
 from procgen_kit.runs.result_files import read_results, writing_to
 
 FORMAT_VERSION = 1

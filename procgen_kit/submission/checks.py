@@ -14,9 +14,9 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from procgen_kit.errors import InputError, located
-from procgen_kit.experiment.loading import load_trials
 from procgen_kit.experiment.machine import Machine, cpus_needed, gpus_needed
 from procgen_kit.experiment.yaml_text import read_yaml
+from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.workspace import PACKAGES
 from procgen_kit.runs.preflight import prepare
 from procgen_kit.submission.repository import Repository

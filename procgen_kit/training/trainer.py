@@ -15,12 +15,12 @@ from procgen_kit.checkpoints.search import find_checkpoint, numbered
 from procgen_kit.environments import audit
 from procgen_kit.errors import InputError, RunError, print_notice
 from procgen_kit.evaluation.agent import Agent
-from procgen_kit.experiment.from_python import trial_from_python
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
-from procgen_kit.experiment.stored import adopted, stored_trial
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.algorithm import Algorithm
+from procgen_kit.loading.from_python import trial_from_python
+from procgen_kit.loading.stored import adopted, stored_trial
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.objects import Objects, with_names
 from procgen_kit.plugins.user_callbacks import load_callbacks

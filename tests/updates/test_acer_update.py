@@ -30,7 +30,7 @@ from on_policy import (
 from torch.distributions import kl_divergence
 
 from procgen_kit.api import to_tensors
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 
 C, DELTA, TAU = 1.3, 0.2, 0.25
 ACER = {

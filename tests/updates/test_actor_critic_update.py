@@ -11,7 +11,7 @@ from helpers import make_trial
 from scripted import BOX, OBSERVED, STEPS, Script, make_off_policy
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 
 SCRIPT, GAMMA, TAU, ALPHA = Script(), 0.9, 0.2, 0.4
 STATES, NEXT_STATES = SCRIPT.observations[:-1], SCRIPT.next_observations

@@ -44,7 +44,7 @@ from algorithms.generalization.augmentations import augment
 from algorithms.generalization.daac import partners
 from algorithms.generalization.ppg import AuxiliaryBuffer
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.stored import stored_trial
+from procgen_kit.loading.stored import stored_trial
 
 ALPHA = 0.8
 ARMS = [

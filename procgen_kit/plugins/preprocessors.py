@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from procgen_kit.compat.old_plugins import advice_for, prepare_for
 from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv, VectorWrapper
 from procgen_kit.errors import InputError, describe, suggest
 from procgen_kit.plugins import importer, workspace
+from procgen_kit.plugins.old_plugins import advice_for, prepare_for
 from procgen_kit.trees import Tree, leaves, take
 
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from procgen_kit.errors import located
-from procgen_kit.experiment.loading import KeyTree, given_keys
+from procgen_kit.experiment.keys import Experiment
 from procgen_kit.experiment.model_section import ModelSection
-from procgen_kit.experiment.trial import Experiment, Trial, find_algorithm, resolve_trial
+from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import with_value
+from procgen_kit.loading.trials import KeyTree, given_keys
 from procgen_kit.options import Options, added_options, nested_options
 from procgen_kit.plugins import registry
+from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.plugins.env_lookup import find_env
 
 Settings = dict[tuple[str, ...], Any]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.errors import InputError
-from procgen_kit.experiment.loading import load_trials, resolve_document
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.loading.trials import load_trials, resolve_document
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.objects import Objects, with_names
 

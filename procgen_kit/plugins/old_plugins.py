@@ -22,7 +22,7 @@ def prepare_for(file: Path) -> None:
     """Call this before importing a plug-in file. It costs nothing unless the file is an old one."""
     source = file.read_bytes()
     if re.search(rb"\bgym\b", source) or _USES_RAY.search(source):
-        from procgen_kit.compat.old_gym import provide_gym
+        from procgen_kit.environments.old_gym import provide_gym
 
         provide_gym()
     if _USES_RAY.search(source):
@@ -41,7 +41,7 @@ def _redirect_ray() -> None:
     import ray.tune.registry
     from ray.rllib.models import ModelCatalog
 
-    from procgen_kit.compat import old_classes
+    from procgen_kit.plugins import old_classes
 
     ModelCatalog.register_custom_model = staticmethod(_register_model)
     ray.tune.register_env = ray.tune.registry.register_env = _register_env
@@ -55,9 +55,9 @@ def _redirect_ray() -> None:
 def _register_model(name: str, model_class: Any) -> None:
     from torch import nn
 
-    from procgen_kit.compat.old_classes import OldModelFactory
     from procgen_kit.options import AnyOptions
-    from procgen_kit.plugins.registry import register
+    from procgen_kit.plugins.old_classes import OldModelFactory
+    from procgen_kit.plugins.registration import register
 
     if not issubclass(model_class, nn.Module):
         raise TypeError(f"'{name}' is no torch module")
@@ -68,10 +68,10 @@ def _register_env(name: str, creator: Any) -> None:
     import gymnasium
     from ray.rllib.env.env_context import EnvContext
 
-    from procgen_kit.compat.old_gym import FromOldGym
+    from procgen_kit.environments.old_gym import FromOldGym
     from procgen_kit.environments.python_envs import PythonEnvs, current_seat
     from procgen_kit.options import AnyOptions
-    from procgen_kit.plugins.registry import register
+    from procgen_kit.plugins.registration import register
 
     def make_one(options: AnyOptions) -> gymnasium.Env[Any, Any]:
         seat = current_seat.get()
