@@ -132,9 +132,9 @@ class Loop:
     def train(self, iterations=1):
         for _ in range(iterations):
             sample = self.sample()
-            figures = self.algorithm._update(sample.batch, self.timesteps)
+            metrics = self.algorithm._update(sample.batch, self.timesteps)
             self.timesteps += sample.game_steps
-        return figures | self.algorithm.summarize()
+        return metrics | self.algorithm.summarize()
 
     def mean_return(self, episodes=50):
         return np.mean([outcome.total_reward for outcome in self.outcomes[-episodes:]])

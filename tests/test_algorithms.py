@@ -201,8 +201,8 @@ def test_each_one_that_learns_has_an_experiment():
     assert set(RUNS) - shipped == {"RandomPolicy", "custom/CustomRandomAgent"}
 
 
-def steps_to_the_mark(name, *overrides):
-    """Infinite if the step limit comes first. `python -m benchmarks.marks` runs them all."""
+def steps_to_the_threshold(name, *overrides):
+    """Infinite if the step limit comes first."""
     (trial,) = load_trials(next(ROOT.glob(f"experiments/*/{name}.yaml")), overrides)
     trial = fit(trial, Machine(1, 0))
     loop, window = Loop(trial), trial.config.metrics_num_episodes_for_smoothing
@@ -218,22 +218,22 @@ def steps_to_the_mark(name, *overrides):
 @pytest.mark.parametrize(
     "name", ["impala-cartpole", "pdqn-stop-on-target", "r2d2-recall", "gtrxl-recall"]
 )
-def test_a_quick_experiment_reaches_its_mark(name):
-    assert steps_to_the_mark(name) < math.inf
+def test_a_quick_experiment_reaches_its_threshold(name):
+    assert steps_to_the_threshold(name) < math.inf
 
 
 @pytest.mark.slow
 def test_twenty_bits_are_solved_with_hindsight_and_not_without():
-    steps = steps_to_the_mark("dqn-her-bit-flip")
+    steps = steps_to_the_threshold("dqn-her-bit-flip")
     assert steps < math.inf
     plain = (
         "config.hindsight=null",
         f"stop.timesteps_total={2 * steps}",
         "stop.episode_reward_mean=0.05",
     )
-    assert steps_to_the_mark("dqn-her-bit-flip", *plain) == math.inf
+    assert steps_to_the_threshold("dqn-her-bit-flip", *plain) == math.inf
 
 
 @pytest.mark.slow
 def test_mbpo_needs_fewer_real_steps_than_sac():
-    assert steps_to_the_mark("mbpo-pendulum") < steps_to_the_mark("sac-pendulum")
+    assert steps_to_the_threshold("mbpo-pendulum") < steps_to_the_threshold("sac-pendulum")

@@ -141,7 +141,7 @@ def test_a_fault_is_named(check, template, lines, message):
     ],
     ids=["one", "vector", "endless", "reuse", "shared generator"],
 )
-def test_a_sound_env_passes_with_at_most_a_warning(check, template, step, warning):
+def test_a_valid_env_passes_with_at_most_a_warning(check, template, step, warning):
     status, text = check(template, step=step)
     assert (status, warning in text, text.count("Warning")) == (0, True, bool(warning)), text
 

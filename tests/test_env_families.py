@@ -35,11 +35,11 @@ def test_each_experiment_makes_an_update(file):
 )
 def test_the_quick_experiments_reach_their_marks(name):
     (trial,) = load_trials(ROOT / f"experiments/env_families/ppo-{name}.yaml")
-    loop, mark = Loop(trial), trial.stop["episode_reward_mean"]
+    loop, threshold = Loop(trial), trial.stop["episode_reward_mean"]
     loop.train(5)
-    while loop.mean_return(100) < mark and loop.timesteps < trial.stop["timesteps_total"]:
+    while loop.mean_return(100) < threshold and loop.timesteps < trial.stop["timesteps_total"]:
         loop.train()
-    assert loop.mean_return(100) >= mark
+    assert loop.mean_return(100) >= threshold
 
 
 @pytest.mark.parametrize(("options", "channels"), [({}, 1), ({"gray_scale": False}, 3)])

@@ -8,7 +8,7 @@ from helpers import Counting, Loop, make_trial
 from procgen_kit.environments.faults import EnvTimeoutError, FaultGuard, Renewing
 from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.evaluation.rollout import play_episodes
-from procgen_kit.evaluation.video import Filming
+from procgen_kit.evaluation.video import VideoRecorder
 
 
 class FourSteps(gymnasium.Env):
@@ -95,5 +95,5 @@ def test_a_vector_that_fails_at_each_episodes_end_fails_the_run_soon():
 def test_evaluation_does_not_play_a_lost_episode_again():
     trouble = on_call(3, crash)
     loop = guarded(PythonEnvs(lambda: FourSteps(trouble), [0, 1]), FaultGuard(None))
-    outcomes = play_episodes(loop.sampler.player, 3, Filming(loop.env, None, 0))
+    outcomes = play_episodes(loop.sampler.player, 3, VideoRecorder(loop.env, None, 0))
     assert [outcome.total_reward for outcome in outcomes] == [4, 4]

@@ -104,7 +104,7 @@ def test_r2d3_draws_demonstrated_sequences_at_its_ratio(ratio):
     assert is_known.mean() == pytest.approx(ratio, abs=0.025)
     assert (is_known == data["is_demonstration"][:, 0]).all()
     if ratio:
-        assert len(set(replay.demonstrations._chooser._levels[0])) > 2  # Priorities of its own.
+        assert len(set(replay.demonstrations._sampler._levels[0])) > 2  # Priorities of its own.
 
 
 def test_sqil_pays_1_for_demonstrations_and_0_for_its_own_steps(tmp_path):

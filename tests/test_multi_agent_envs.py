@@ -133,8 +133,8 @@ def test_each_experiment_makes_an_update(file):
         small |= {"num_steps_sampled_before_learning_starts": 32}
     with skip_without_extras():
         loop = Loop(trial.with_config(**small))
-    figures = loop.train()
-    while not (losses := [value for key, value in figures.items() if key.endswith("total_loss")]):
+    metrics = loop.train()
+    while not (losses := [value for key, value in metrics.items() if key.endswith("total_loss")]):
         assert loop.timesteps < 200
-        figures = loop.train()
+        metrics = loop.train()
     assert np.isfinite(losses).all()

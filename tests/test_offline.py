@@ -120,18 +120,18 @@ def test_a_classifier_learns_and_its_return_is_its_top_1(tmp_path):
     loop = classifier(folder, **config)
     before = loop.algorithm.validate()
     assert (before["top1_accuracy"], before["top5_accuracy"]) == pytest.approx((1 / 8, 5 / 8), 0.5)
-    figures = loop.train(2)
-    assert 0.5 < figures["top1_accuracy"] <= figures["top5_accuracy"]
+    metrics = loop.train(2)
+    assert 0.5 < metrics["top1_accuracy"] <= metrics["top5_accuracy"]
     loop.sample()
-    assert loop.mean_return(32) == figures["top1_accuracy"]
+    assert loop.mean_return(32) == metrics["top1_accuracy"]
 
 
 def test_it_learns_from_train_and_is_scored_on_val(tmp_path):
     write_images(tmp_path, classes=2)
     for old, new in (("class 0", "x"), ("class 1", "class 0"), ("x", "class 1")):
         (tmp_path / "val" / old).rename(tmp_path / "val" / new)
-    figures = classifier(tmp_path, updates_per_round=10).train(2)
-    assert (figures["train_top1_accuracy"], figures["top1_accuracy"]) == (1, 0)
+    metrics = classifier(tmp_path, updates_per_round=10).train(2)
+    assert (metrics["train_top1_accuracy"], metrics["top1_accuracy"]) == (1, 0)
 
 
 def test_images_are_read_as_people_save_them(tmp_path):

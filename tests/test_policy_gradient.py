@@ -45,9 +45,9 @@ def test_off_policy_ppo_clips_against_the_policy_that_acted():
     network = loop.policy.network
     assert loop.algorithm.loss(network, data)[1]["clip_fraction"] == 0
     network.action_head.bias.data[0] += 3
-    figures, share = loop.algorithm.loss(network, data)[1], (data["actions"] == 0).numpy().mean()
-    assert figures["clip_fraction"] == 1
-    assert -figures["policy_loss"].item() == pytest.approx(
+    metrics, share = loop.algorithm.loss(network, data)[1], (data["actions"] == 0).numpy().mean()
+    assert metrics["clip_fraction"] == 1
+    assert -metrics["policy_loss"].item() == pytest.approx(
         1.2 * share + 0.095 * (1 - share), abs=0.01
     )
 

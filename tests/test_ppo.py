@@ -50,8 +50,8 @@ def test_value_clip_limits_the_change_and_not_the_error():
 def test_schedules_follow_game_steps():
     loop = ppo(lr=[[0, 0.01], [512, 0]], entropy_coeff=[[256, 0.2], [768, 0]])
     seen = [loop.train() for _ in range(3)]
-    assert [figures["lr"] for figures in seen] == [0.01, 0.005, 0]
-    assert [figures["entropy_coeff"] for figures in seen] == [0.2, 0.2, 0.1]
+    assert [metrics["lr"] for metrics in seen] == [0.01, 0.005, 0]
+    assert [metrics["entropy_coeff"] for metrics in seen] == [0.2, 0.2, 0.1]
     before = torch.nn.utils.parameters_to_vector(loop.policy.parameters())
     loop.train()
     assert torch.equal(before, torch.nn.utils.parameters_to_vector(loop.policy.parameters()))

@@ -10,7 +10,7 @@ from helpers import DATA, Loop, make_trial
 from procgen_kit.environments import pools
 from procgen_kit.errors import InputError, RunError
 from procgen_kit.evaluation.rollout import play_episodes, summarize
-from procgen_kit.evaluation.video import Filming
+from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.games.facts import GAMES
 
 TRACES = [json.loads(line) for line in (DATA / "procgen_traces.jsonl").read_text().splitlines()]
@@ -125,7 +125,7 @@ def test_random_play_scores_as_in_openais_package(row):
     trial = make_trial("procgen_env_wrapper", "RandomPolicy", env_config={"env_name": row["game"]})
     loop = Loop(trial, trial.make_env(list(range(16))))
     count = min(200, round(40_000 / float(row["length_mean"])))
-    outcomes = list(play_episodes(loop.sampler.player, count, Filming(loop.env, None, 0)))
+    outcomes = list(play_episodes(loop.sampler.player, count, VideoRecorder(loop.env, None, 0)))
     error = float(row["return_standard_error"]) * math.sqrt(1 + 1000 / count)
     assert abs(summarize(outcomes, None)["mean_return"] - float(row["return_mean"])) < 3 * error
 

@@ -10,7 +10,7 @@ from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
-from procgen_kit.evaluation.video import Filming
+from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.sampling.player import Outcome
 
@@ -25,7 +25,7 @@ def checkpoint(tmp_path):
 def test_short_episodes_are_not_favoured():
     """The first 10 episodes to finish would all be one step long."""
     loop = Loop(make_trial(run="RandomPolicy"), Counting([1, 100]))
-    outcomes = list(play_episodes(loop.sampler.player, 10, Filming(loop.env, None, 0)))
+    outcomes = list(play_episodes(loop.sampler.player, 10, VideoRecorder(loop.env, None, 0)))
     assert [outcome.length for outcome in outcomes] == [1, 100] + [1] * 8
 
 
@@ -81,7 +81,7 @@ def test_a_checkpoint_that_asked_for_a_gpu_needs_none(tmp_path):
     assert "Episode #4" in kit("rollout", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
 
 
-def test_a_folder_gives_its_newest_sound_checkpoint(tmp_path):
+def test_a_folder_gives_its_newest_valid_checkpoint(tmp_path):
     loop, warnings = Loop(make_trial(**SMALL_PPO)), []
     for name in ("old/checkpoint_50", "new/checkpoint_9", "new/checkpoint_10", "new/checkpoint_11"):
         save(loop, tmp_path / name)

@@ -131,8 +131,8 @@ def test_actions_are_brought_into_the_envs_space():
     ],
 )
 def test_library_envs_train_with_the_default_model(env):
-    figures = Loop(make_trial(env, **SMALL_PPO, observation_filter="MeanStdFilter")).train(2)
-    assert np.isfinite(figures["total_loss"])
+    metrics = Loop(make_trial(env, **SMALL_PPO, observation_filter="MeanStdFilter")).train(2)
+    assert np.isfinite(metrics["total_loss"])
 
 
 def test_atari_frames_are_channels_last():

@@ -126,11 +126,11 @@ def test_asha_stops_a_loser_and_pbt_replaces_one(tmp_path):
     assert results(loser)[-1]["stop_reason"] == "scheduler"
     assert find_checkpoint(loser, print).description.result == results(loser)[-1]
 
-    heir = results(next(tmp_path.glob("pbt/*lr=0_*")))
+    recipient = results(next(tmp_path.glob("pbt/*lr=0_*")))
     assert "lr=0 goes on from lr=0.01" in text
-    assert [row["timesteps_total"] for row in heir] == list(range(512, 30721, 512))
-    assert heir[-1]["episode_reward_mean"] > 2 * heir[10]["episode_reward_mean"]
-    assert heir[-1]["hyperparameters"] == {"lr": 0}
+    assert [row["timesteps_total"] for row in recipient] == list(range(512, 30721, 512))
+    assert recipient[-1]["episode_reward_mean"] > 2 * recipient[10]["episode_reward_mean"]
+    assert recipient[-1]["hyperparameters"] == {"lr": 0}
     assert re.search(r"4 +asha lr=0 .* stopped early", text)
     assert kit(*command, "--resume").stdout.count("has already finished") == 4
 
@@ -143,13 +143,13 @@ def test_a_trial_keeps_its_own_clock_after_an_exploit(tmp_path, monkeypatch):
     top = {"num_samples": 2, "scheduler": PBT | {"hyperparam_mutations": {"lr": [1e-3]}}}
     pbt = scheduler_for([Run(t, tmp_path / t.label, None) for t in sweep(top=top)], print)
     config = {"experiment": {"config": {"lr": 1e-3}}}
-    heir, donor = (mock.MagicMock(config=config) for _ in range(2))
-    for trial, steps in ((heir, 512), (donor, 4096)):
+    recipient, donor = (mock.MagicMock(config=config) for _ in range(2))
+    for trial, steps in ((recipient, 512), (donor, 4096)):
         state = pbt._trial_state[trial] = _PBTTrialState(trial)
         state.last_score, state.last_perturbation_time, state.last_train_time = 0, steps, steps
     operations = {"experiment": {"config": {"lr": "resample"}}}
     monkeypatch.setattr(pbt, "_get_new_config", lambda *_: (config, operations))
-    pbt._exploit(mock.MagicMock(), heir, donor)
+    pbt._exploit(mock.MagicMock(), recipient, donor)
     assert pbt._num_perturbations == 1
-    state = pbt._trial_state[heir]
+    state = pbt._trial_state[recipient]
     assert (state.last_perturbation_time, state.last_train_time) == (512, 512)

@@ -62,11 +62,11 @@ class Players(TeamActorCritic):
         role = self.roles[int(self.parents[player])]
         return role if player < self.learners else f"{role}@{int(self.born[player])}"
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        pairs = self.matches.flatten().multinomial(len(seats), replacement=True)
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        pairs = self.matches.flatten().multinomial(len(env_indices), replacement=True)
         players = torch.stack([pairs // len(self.matches), pairs % len(self.matches)], 1)
-        changes_sides = torch.rand(len(seats), 1, device=seats.device) < 0.5
-        sides = torch.arange(2, device=seats.device) ^ changes_sides
+        changes_sides = torch.rand(len(env_indices), 1, device=env_indices.device) < 0.5
+        sides = torch.arange(2, device=env_indices.device) ^ changes_sides
         players = players.gather(1, sides)
         scored = (players == MAIN) & (sides == 0) | self._scores_all
         return {"players": players, "born": self.born[players], "scored": scored}

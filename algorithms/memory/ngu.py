@@ -63,8 +63,8 @@ class FamilyPolicy(RecurrentQPolicy):
         features: Tensor = super().features(data) + self.members(data["members"])
         return features
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        return super().initial_state(seats), seats % self.members.num_embeddings
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        return super().initial_state(env_indices), env_indices % self.members.num_embeddings
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         played = {"members": state[1] * int(explore)}

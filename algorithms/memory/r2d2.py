@@ -121,9 +121,9 @@ class RecurrentQPolicy(GreedyPolicy):
         recalled, state = self.memory(features, state, data.get("starts"))
         return self.head(torch.cat([recalled, features], -1) if self.residual else recalled), state
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        exponents = epsilon_exponents(seats, self._spread, self._num_envs)
-        return {"memory": self.memory.initial_state(len(seats)), "exponents": exponents}
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        exponents = epsilon_exponents(env_indices, self._spread, self._num_envs)
+        return {"memory": self.memory.initial_state(len(env_indices)), "exponents": exponents}
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         raise NotImplementedError("this policy has a state, so acts by act_with_state")

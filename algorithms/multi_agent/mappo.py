@@ -186,8 +186,8 @@ class RecurrentTeamActorCritic(TeamActorCritic):
     def make_critic(self, config: MAPPOConfig, task: Task) -> nn.Module:
         return RecurrentCritic(task, self._size)
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        shape = len(seats), self.roster.count, 2, self._size
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        shape = len(env_indices), self.roster.count, 2, self._size
         return {network: self.roster.ids.new_zeros(shape) for network in ("actor", "critic")}
 
     def values(self, rows: Tree) -> Any:

@@ -77,8 +77,8 @@ class MixingPolicy(GreedyPolicy):
         self.mixer = Mixer(task, roster.count, config.mixing_embed_dim)
         self._memory_size = config.memory_size
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        return self.roster.ids.new_zeros(len(seats), self.roster.count, 2, self._memory_size)
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        return self.roster.ids.new_zeros(len(env_indices), self.roster.count, 2, self._memory_size)
 
     def unroll(self, data: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """Values `[sequence, time, agent, option]`, and the last state."""

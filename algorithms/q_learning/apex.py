@@ -31,8 +31,8 @@ class ApexPolicy(QPolicy):
         super().__init__(config, task)
         self._spread, self._num_envs = config.epsilon_spread, config.num_envs
 
-    def initial_state(self, seats: Tensor) -> Tensor:
-        return epsilon_exponents(seats, self._spread, self._num_envs)
+    def initial_state(self, env_indices: Tensor) -> Tensor:
+        return epsilon_exponents(env_indices, self._spread, self._num_envs)
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
         self.draw_noise(explore)

@@ -1,4 +1,4 @@
-# D4PG. The mark is on the mean of the last 10 episodes.
+# D4PG. The reward threshold is on the mean of the last 10 episodes.
 
 d4pg-pendulum:
   env: Pendulum-v1

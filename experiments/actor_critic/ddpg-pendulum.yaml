@@ -1,4 +1,4 @@
-# DDPG. The mark is on the mean of the last 10 episodes.
+# DDPG. The reward threshold is on the mean of the last 10 episodes.
 
 ddpg-pendulum:
   env: Pendulum-v1

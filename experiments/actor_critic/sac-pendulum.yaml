@@ -1,4 +1,4 @@
-# SAC. The mark is on the mean of the last 10 episodes.
+# SAC. The reward threshold is on the mean of the last 10 episodes.
 
 sac-pendulum:
   env: Pendulum-v1

@@ -1,4 +1,4 @@
-# TD3. The mark is on the mean of the last 10 episodes.
+# TD3. The reward threshold is on the mean of the last 10 episodes.
 
 td3-pendulum:
   env: Pendulum-v1

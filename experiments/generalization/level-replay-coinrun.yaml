@@ -1,4 +1,4 @@
-# Level replay over eight levels. Training favours the hard ones, so the mark is on all eight.
+# Level replay over eight levels. Training favours the hard ones, so the reward threshold is on all eight.
 level-replay-coinrun:
   env: procgen_env_wrapper
   run: PPO

@@ -1,4 +1,4 @@
-# DREX, on noisy play. The mark is on the mean of the last 32 episodes.
+# DREX, on noisy play. The reward threshold is on the mean of the last 32 episodes.
 # `python -m benchmarks.inputs pendulum-poor` makes the data.
 
 drex-pendulum:

@@ -1,4 +1,4 @@
-# GAIL. The mark is on the mean of the last 32 episodes.
+# GAIL. The reward threshold is on the mean of the last 32 episodes.
 # `python -m benchmarks.inputs pendulum` makes the data.
 
 gail-pendulum:

@@ -1,4 +1,4 @@
-# Guided cost learning. The mark is on the mean of the last 32 episodes.
+# Guided cost learning. The reward threshold is on the mean of the last 32 episodes.
 # `python -m benchmarks.inputs pendulum` makes the data.
 
 gcl-pendulum:

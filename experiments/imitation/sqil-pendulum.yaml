@@ -1,4 +1,4 @@
-# SQIL. The mark is on the mean of the last 16 episodes.
+# SQIL. The reward threshold is on the mean of the last 16 episodes.
 # `python -m benchmarks.inputs pendulum` makes the data.
 
 sqil-pendulum:

@@ -1,4 +1,4 @@
-# TREX, on noisy play. The mark is on the mean of the last 32 episodes.
+# TREX, on noisy play. The reward threshold is on the mean of the last 32 episodes.
 # `python -m benchmarks.inputs pendulum-poor` makes the data.
 
 trex-pendulum:

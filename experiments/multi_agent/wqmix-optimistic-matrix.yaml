@@ -15,6 +15,6 @@ wqmix-optimistic-matrix:
     num_steps_sampled_before_learning_starts: 100
     min_sample_timesteps_per_iteration: 4000
     lr: 3e-3
-    epsilon: 1  # Every joint action is tried equally, so the mark is on evaluation.
+    epsilon: 1  # Every joint action is tried equally, so the reward threshold is on evaluation.
     evaluation_interval: 1
     model: {fcnet_hiddens: [32], fcnet_activation: relu}

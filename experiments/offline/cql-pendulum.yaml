@@ -1,4 +1,4 @@
-# Continuous CQL, on noisy play. The mark is on the mean of 32 episodes.
+# Continuous CQL, on noisy play. The reward threshold is on the mean of 32 episodes.
 # `python -m benchmarks.inputs pendulum-mixed` makes the data.
 
 cql-pendulum:

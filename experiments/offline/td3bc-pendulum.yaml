@@ -1,4 +1,4 @@
-# TD3+BC, on noisy play. The mark is on the mean of 32 episodes.
+# TD3+BC, on noisy play. The reward threshold is on the mean of 32 episodes.
 # `python -m benchmarks.inputs pendulum-poor` makes the data.
 
 td3bc-pendulum:

@@ -26,7 +26,7 @@ def numbered(run_folder: Path) -> list[Path]:
     return [path for _, path in sorted((-int(m[1]), path) for m, path in matches if m)]
 
 
-def sound_checkpoints(run_folder: Path, warn: Warn, *files: str) -> Iterator[Checkpoint]:
+def valid_checkpoints(run_folder: Path, warn: Warn, *files: str) -> Iterator[Checkpoint]:
     """Those of one run in which `files`, or else all files, verify. Newest first."""
     for folder in numbered(run_folder):
         try:
@@ -51,7 +51,7 @@ def find_checkpoint(path: Path, warn: Warn) -> Checkpoint:
         if DESCRIPTION in files and not FOLDER_NAME.fullmatch(Path(folder).name):
             newest.append(Checkpoint.open(Path(folder)))  # One that was copied out and renamed.
         elif any(map(FOLDER_NAME.fullmatch, subfolders)):
-            newest += itertools.islice(sound_checkpoints(Path(folder), warn, POLICY), 1)
+            newest += itertools.islice(valid_checkpoints(Path(folder), warn, POLICY), 1)
         subfolders[:] = [
             name
             for name in subfolders

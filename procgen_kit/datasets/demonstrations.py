@@ -143,7 +143,7 @@ class Demonstrations(Replay):
             "shards": [*self._waiting, self._shard],
             "owed": self._owed,
             "generator": self._generator.bit_generator.state,
-            "chooser": self._chooser.state_dict() if is_prioritized else None,
+            "chooser": self._sampler.state_dict() if is_prioritized else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -155,4 +155,4 @@ class Demonstrations(Replay):
         self._load(shard)
         self._owed, self._generator.bit_generator.state = state["owed"], state["generator"]
         if state["chooser"]:
-            self._chooser.load_state_dict(state["chooser"])
+            self._sampler.load_state_dict(state["chooser"])

@@ -20,7 +20,7 @@ from procgen_kit.environments.masked_env import (
 )
 from procgen_kit.environments.masks import MASK_KEY, action_sizes, sample_legal
 from procgen_kit.environments.one_env import raw_reset, raw_step
-from procgen_kit.environments.python_envs import PythonEnvs, Seat
+from procgen_kit.environments.python_envs import EnvSlot, PythonEnvs
 from procgen_kit.environments.spaces import reward_shape, space_tree
 from procgen_kit.environments.vector_env import Meter, Rows, Step, VectorEnv
 from procgen_kit.environments.verdicts import judge_info, judge_observation, judge_outcome
@@ -76,7 +76,7 @@ class Inspection:
     def _play_raw(self, game: PythonEnvs) -> None:
         """The vector copies into arrays of its own, which hides wrong shapes and dtypes."""
         with self._call("making the env"):
-            env = game.make_one(Seat(_SEEDS[0], Meter(1), 0))
+            env = game.make_one(EnvSlot(_SEEDS[0], Meter(1), 0))
         if isinstance(env, JointEnv):
             env.is_judged = True
         with self._closing(env):

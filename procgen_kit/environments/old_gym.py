@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from procgen_kit.environments.python_envs import current_seat
+from procgen_kit.environments.python_envs import current_slot
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.seeding import fresh_seed
 from procgen_kit.trees import take
@@ -96,7 +96,7 @@ class OldGymGame(Env):
 
     def __init__(self, make: Any) -> None:
         """`make(seeds)` builds the `VectorEnv`."""
-        self._seat = current_seat.get()
+        self._seat = current_slot.get()
         self._game: VectorEnv = make([self._seat.seed if self._seat else fresh_seed()])
         if self._seat:
             self._seat.game = self._game

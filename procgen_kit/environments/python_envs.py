@@ -25,8 +25,8 @@ from procgen_kit.trees import Tree, put, take
 
 
 @dataclass
-class Seat:
-    """One env's place in the vector. A game deep inside its wrappers finds it in `current_seat`."""
+class EnvSlot:
+    """One env's place in the vector. A game deep inside its wrappers finds it in `current_slot`."""
 
     seed: int
     meter: Meter
@@ -41,7 +41,7 @@ class Seat:
         return self.seed if self.is_new else None
 
 
-current_seat: ContextVar[Seat | None] = ContextVar("current_seat", default=None)
+current_slot: ContextVar[EnvSlot | None] = ContextVar("current_slot", default=None)
 
 
 @dataclass
@@ -106,9 +106,9 @@ class PythonEnvs(Simulator):
 
     def __init__(self, make: Callable[[], Any], seeds: Sequence[int]) -> None:
         self._make, meter = make, Meter(len(seeds))
-        self._seats = [Seat(seed, meter, row) for row, seed in enumerate(seeds)]
-        first = self.make_one(self._seats[0])
-        game, request = self._seats[0].game, _use_subprocesses.get()
+        self._slots = [EnvSlot(seed, meter, row) for row, seed in enumerate(seeds)]
+        first = self.make_one(self._slots[0])
+        game, request = self._slots[0].game, _use_subprocesses.get()
         super().__init__(len(seeds), first.observation_space, first.action_space)
         self._meter = meter
         self.frames_per_second = first.metadata.get("render_fps") or self.frames_per_second
@@ -130,19 +130,19 @@ class PythonEnvs(Simulator):
         self._has_mask_method, self._refuses_masks = isinstance(first, _MasksInInfo), False
         self._first_reset: Any = None
         self._envs = [] if request else [first]
-        self._envs += map(self._build, self._seats[len(self._envs) :])
+        self._envs += map(self._build, self._slots[len(self._envs) :])
 
     def find_masks(self, guard: FaultGuard) -> bool:
         """Return whether the envs give action masks in `info`, by resetting the first one early.
 
         Its outcome, or its error, is kept for `reset`, so the env sees the same calls as ever.
         """
-        if self._has_mask_method or self._seats[0].game:
+        if self._has_mask_method or self._slots[0].game:
             return self._has_mask_method
         with preserving_random_state():
             before = _global_random_state()
             try:
-                outcome = guard.call(reset_env, self._envs[0], self._seats[0].seed, is_first=True)
+                outcome = guard.call(reset_env, self._envs[0], self._slots[0].seed, is_first=True)
             except Exception as error:
                 outcome = error
             # An env that draws from the global generators resets again, once they are seeded.
@@ -155,21 +155,21 @@ class PythonEnvs(Simulator):
         for row in rows.tolist():
             is_done = row == 0 and self._first_reset is not None
             if isinstance(env := self._envs[row], EnvProcess) and not is_done:
-                env.start_reset(self._seats[row].next_seed)
+                env.start_reset(self._slots[row].next_seed)
         for row in rows.tolist():
             outcome = None
             while outcome is None:
-                seat = self._seats[row]
+                slot = self._slots[row]
                 outcome = self._attempt(
-                    row, reset_env if row else self._reset_first, seat.next_seed
+                    row, reset_env if row else self._reset_first, slot.next_seed
                 )
-                seat.is_new = False
+                slot.is_new = False
             put(self._observations, row, outcome[0])
             self.masks[row] = _mask_in(outcome[1])
         return take(self._observations, rows)
 
     def step(self, actions: Tree, rows: Rows) -> Step:
-        return self.simulate(actions, rows) if self._seats[0].game else super().step(actions, rows)
+        return self.simulate(actions, rows) if self._slots[0].game else super().step(actions, rows)
 
     def simulate(self, actions: Tree, rows: Rows) -> Step:
         count = len(rows)
@@ -200,7 +200,7 @@ class PythonEnvs(Simulator):
         return Step(take(self._observations, rows), rewards, terminated, truncated, infos)
 
     def render(self, row: int) -> NDArray[np.uint8]:
-        if game := self._seats[row].game:
+        if game := self._slots[row].game:
             return game.render(0)
         return draw(self._envs[row])
 
@@ -208,14 +208,14 @@ class PythonEnvs(Simulator):
         for env in self._envs:
             env.close()
 
-    def make_one(self, seat: Seat) -> gymnasium.Env[Any, Any]:
+    def make_one(self, slot: EnvSlot) -> gymnasium.Env[Any, Any]:
         """As its author wrote it, in this process."""
-        token = current_seat.set(seat)
+        token = current_slot.set(slot)
         try:
             with in_subprocesses(False):
                 env = self._make()
         finally:
-            current_seat.reset(token)
+            current_slot.reset(token)
         single = as_gymnasium(env)
         is_masked = has_mask_method(single) and action_sizes(single.action_space)
         return _MasksInInfo(single) if is_masked else single
@@ -226,24 +226,24 @@ class PythonEnvs(Simulator):
             raise outcome
         return outcome or reset_env(env, seed)
 
-    def _build(self, seat: Seat) -> gymnasium.Env[Any, Any]:
+    def _build(self, slot: EnvSlot) -> gymnasium.Env[Any, Any]:
         if self._in_subprocesses:
-            return EnvProcess(lambda: self.make_one(seat), self.observation_space, seat.seed)
-        return self.make_one(seat)
+            return EnvProcess(lambda: self.make_one(slot), self.observation_space, slot.seed)
+        return self.make_one(slot)
 
     def _attempt(self, row: int, function: Callable[..., Any], argument: Any) -> Any:
         """None if the env failed and has been replaced."""
-        seat, env = self._seats[row], self._envs[row]
+        slot, env = self._slots[row], self._envs[row]
         try:
             if self.guard is None:
                 return function(env, argument)
-            return self.guard.call(function, env, argument, is_first=seat.is_new)
+            return self.guard.call(function, env, argument, is_first=slot.is_new)
         except Exception as error:
             if self.guard is None:
                 raise
             self.guard.tolerate(error)
             with contextlib.suppress(Exception):
                 self.guard.call(env.close)
-            self._seats[row] = Seat(derive_seed(seat.seed, "renewed"), self._meter, row)
-            self._envs[row] = self._build(self._seats[row])
+            self._slots[row] = EnvSlot(derive_seed(slot.seed, "renewed"), self._meter, row)
+            self._envs[row] = self._build(self._slots[row])
             return None

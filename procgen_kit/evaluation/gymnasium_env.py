@@ -11,7 +11,7 @@ from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.sampling.callbacks import Callbacks
-from procgen_kit.sampling.player import Table
+from procgen_kit.sampling.player import EpisodeTracker
 from procgen_kit.trees import Tree, take, tree_map
 
 
@@ -30,7 +30,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def __init__(self, make: Callable[[int], VectorEnv], seed: int, config: SamplingConfig) -> None:
         """`make(seed)` builds the kit's env."""
         self._make, self._config = make, config
-        self._episodes = Table(make(seed), config, Callbacks())
+        self._episodes = EpisodeTracker(make(seed), config, Callbacks())
         env = self._episodes.env
         self.num_envs, self._rows = env.num_envs, np.arange(env.num_envs)
         self.single_observation_space, self.single_action_space = (
@@ -46,7 +46,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise InputError(f"reset: this env takes no options, but got {', '.join(options)}.")
         if seed is not None:
             self._episodes.env.close()
-            self._episodes = Table(self._make(seed), self._config, Callbacks())
+            self._episodes = EpisodeTracker(self._make(seed), self._config, Callbacks())
         self._episodes.begin(self._rows)
         self._has_begun = True
         return self._observations(), self._levels()

@@ -68,7 +68,7 @@ def episode_assigner(
 def _procgen_beneath(env: VectorEnv, row: int) -> tuple[ProcgenEnvs, int]:
     """Return the games beneath the wrappers of env `row`, and its row among them."""
     *_, game = layers(env)
-    if isinstance(game, PythonEnvs) and (old_style := game._seats[row].game):
+    if isinstance(game, PythonEnvs) and (old_style := game._slots[row].game):
         return _procgen_beneath(old_style, 0)
     if not isinstance(game, ProcgenEnvs):
         raise InputError(

@@ -24,7 +24,7 @@ from procgen_kit.errors import InputError, located, notify
 from procgen_kit.evaluation.levels import Assigner, assign_nothing, episode_assigner
 from procgen_kit.evaluation.needed_files import require_plugin_files
 from procgen_kit.evaluation.versus import RandomAgents, Versus
-from procgen_kit.evaluation.video import Filming
+from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.experiment.trial import Trial, check_rollout_keys
 from procgen_kit.experiment.variants import merged
 from procgen_kit.learning.policy import Policy
@@ -32,7 +32,7 @@ from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episode_window import custom_metrics, normalized
-from procgen_kit.sampling.player import Outcome, Player, Table
+from procgen_kit.sampling.player import EpisodeTracker, Outcome, Player
 from procgen_kit.seeding import derive_seed, seed_process
 
 _MOST_ENVS = 16
@@ -71,12 +71,12 @@ class Rollout:
         self.env = wrap(trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds))
         assign = episode_assigner(self.env, games, levels)
         self.policy: nn.Module
-        self._play: Callable[[int, Filming], Iterator[Outcome]]
+        self._play: Callable[[int, VideoRecorder], Iterator[Outcome]]
         if config.is_stock:
-            table = Table(self.env, config, callbacks)
-            table.in_evaluation = True
+            tracker = EpisodeTracker(self.env, config, callbacks)
+            tracker.in_evaluation = True
             with _weights_must_fit():
-                stock = stand_in.make_player(trial, weights, table)
+                stock = stand_in.make_player(trial, weights, tracker)
             self.policy = stock.runner.module
             self._play = partial(_play_in_one_env, stock.play, assign)
         else:
@@ -113,8 +113,8 @@ class Rollout:
 
     def play(self, video_dir: Path | None = None, endless: bool = False) -> Iterator[Outcome]:
         seed_process(derive_seed(self._seed, "rollout actions"))
-        with closing(self.env), closing(Filming(self.env, video_dir, self._seed)) as filming:
-            for outcome in self._play(sys.maxsize if endless else self._episodes, filming):
+        with closing(self.env), closing(VideoRecorder(self.env, video_dir, self._seed)) as videos:
+            for outcome in self._play(sys.maxsize if endless else self._episodes, videos):
                 if self._guard:
                     self._guard.note_finished_episodes(1)
                 yield outcome
@@ -229,7 +229,7 @@ def _weights_must_fit() -> Iterator[None]:
 
 
 def play_episodes(
-    player: Player, count: int, filming: Filming, assign: Assigner = assign_nothing
+    player: Player, count: int, videos: VideoRecorder, assign: Assigner = assign_nothing
 ) -> Iterator[Outcome]:
     """Begin exactly `count` episodes, finish every one, and yield them in the order they began.
 
@@ -246,13 +246,13 @@ def play_episodes(
                 assign(row, begun)
                 playing[row], begun = begun, begun + 1
             player.begin(free)
-            filming.add_frames({row: playing[row] for row in free.tolist()})
+            videos.add_frames({row: playing[row] for row in free.tolist()})
         free = player.move(np.array(sorted(playing))).ended
-        filming.add_frames(playing)
+        videos.add_frames(playing)
         for row in free.tolist():
             number = playing.pop(row)
             finished[number] = None if row in player.env._meter.lost else player.outcome(row)
-            filming.finish(number)
+            videos.finish(number)
         while reported in finished:
             if outcome := finished.pop(reported):
                 yield outcome
@@ -260,14 +260,14 @@ def play_episodes(
 
 
 def _play_in_one_env(
-    play: Callable[[int, Filming], Iterator[Outcome]],
+    play: Callable[[int, VideoRecorder], Iterator[Outcome]],
     assign: Assigner,
     count: int,
-    filming: Filming,
+    videos: VideoRecorder,
 ) -> Iterator[Outcome]:
     """Assign each episode to env 0 before `play`, which begins one only when asked for it."""
     assign(0, 0)
-    for played, outcome in enumerate(play(count, filming), 1):
+    for played, outcome in enumerate(play(count, videos), 1):
         yield outcome
         assign(0, played)
 

@@ -31,10 +31,12 @@ class Versus(Policy):
         self.first, self.second = first, second
         self._second_explores, self._begun = second_explores, 0
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        sides = (self._begun + torch.arange(len(seats), device=seats.device)) % 2
-        self._begun += len(seats)
-        states = {name: getattr(self, name).initial_state(seats) for name in ("first", "second")}
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        sides = (self._begun + torch.arange(len(env_indices), device=env_indices.device)) % 2
+        self._begun += len(env_indices)
+        states = {
+            name: getattr(self, name).initial_state(env_indices) for name in ("first", "second")
+        }
         return {"sides": sides} | {name: each for name, each in states.items() if each is not None}
 
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:

@@ -16,7 +16,7 @@ from procgen_kit.errors import InputError, describe
 _SMALLEST_SIDE = 256
 
 
-class Filming:
+class VideoRecorder:
     """Writes one MP4 for each episode of a rollout, unless `folder` is None."""
 
     def __init__(self, env: VectorEnv, folder: Path | None, seed: int) -> None:

@@ -59,7 +59,8 @@ def reached(stop: Mapping[str, float], result: Mapping[str, Any]) -> str | None:
     """The key of `stop` that `result` has reached, if any."""
     flat = flattened(result, "/")
     return next(
-        (k for k, mark in stop.items() if flat.get(k) is not None and flat[k] >= mark), None
+        (k for k, threshold in stop.items() if flat.get(k) is not None and flat[k] >= threshold),
+        None,
     )
 
 

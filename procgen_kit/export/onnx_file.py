@@ -16,7 +16,7 @@ from procgen_kit.learning.masking import ILLEGAL_LOGIT
 from procgen_kit.plugins.extras import import_extra
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.sampling.callbacks import Callbacks
-from procgen_kit.sampling.player import Table
+from procgen_kit.sampling.player import EpisodeTracker
 from procgen_kit.trees import leaves, to_tensors
 
 OPSET = 17
@@ -28,7 +28,7 @@ _TOLERANCE: dict[str, Any] = {"atol": 1e-3, "rtol": 1e-3}
 def export_onnx(rollout: Rollout, out: Path) -> None:
     onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
     network, graph = ExportedPolicy(rollout).eval(), io.BytesIO()
-    play = Table(rollout.env, rollout.trial.config, Callbacks())
+    play = EpisodeTracker(rollout.env, rollout.trial.config, Callbacks())
     play.begin(np.arange(rollout.env.num_envs))
     names = network.input_names + network.output_names
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -50,7 +50,7 @@ def export_onnx(rollout: Rollout, out: Path) -> None:
     out.write_bytes(data)
 
 
-def _observed(play: Table, count: int) -> list[torch.Tensor]:
+def _observed(play: EpisodeTracker, count: int) -> list[torch.Tensor]:
     rows = np.arange(count) % play.env.num_envs
     return [to_tensors(part[rows]) for part in leaves(play.observations)]
 
@@ -70,16 +70,16 @@ def _declare_unused_inputs(onnx: Any, model: Any, network: ExportedPolicy) -> No
 
 
 @torch.no_grad()
-def _verify(session: Any, network: ExportedPolicy, play: Table, rollout: Rollout) -> None:
+def _verify(session: Any, network: ExportedPolicy, play: EpisodeTracker, rollout: Rollout) -> None:
     """Play some steps, and raise RunError if the graph's outputs ever differ from the policy's."""
-    env, table = play.env, network.env_actions.table
+    env, tracker = play.env, network.env_actions.tracker
     convert = action_converter(env.action_space, rollout.trial.config)
     memory, rows = _initial_memory(network, _VERIFIED_ROWS), np.arange(env.num_envs)
     for _ in range(_VERIFIED_STEPS):
         inputs = [*_observed(play, _VERIFIED_ROWS), *memory]
         logits, chosen, memory = network.choose(*inputs)
         actions = convert(chosen.numpy())
-        wanted = np.array(table)[chosen.numpy().ravel()] if table else actions
+        wanted = np.array(tracker)[chosen.numpy().ravel()] if tracker else actions
         try:
             feed = {n: part.numpy() for n, part in zip(network.input_names, inputs, strict=True)}
             found_logits, found_actions, *found_memory = session.run(None, feed)

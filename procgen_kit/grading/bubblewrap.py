@@ -18,7 +18,7 @@ _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"),
     *("/etc/fonts", "/sys/devices/system", "/sys/module/nvidia", "/sys/module/nvidia_uvm"),
 )
-_INHERITED = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+_DONOR_COPY = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _ETC = {
     "passwd": "entrant:x:1000:1000::/tmp:/bin/sh\n",
     "group": "entrant:x:1000:\n",
@@ -45,8 +45,8 @@ def check_hidden(folder: Path) -> None:
 
 
 def environment() -> dict[str, str]:
-    """Return the variables of a confined process. Only `_INHERITED` come from this one."""
-    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    """Return the variables of a confined process. Only `_DONOR_COPY` come from this one."""
+    inherited = {name: os.environ[name] for name in _DONOR_COPY if name in os.environ}
     own = {"HOME": "/tmp", "USER": "entrant", "LANG": "C.UTF-8"}
     return inherited | own | {"PATH": "/usr/local/bin:/usr/bin:/bin"}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.files import replace_text
-from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.checkpoints.search import valid_checkpoints
 from procgen_kit.environments.audit import FORMAT_VERSION, MARKER, Audit
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import INTERRUPTED, reached
@@ -41,7 +41,7 @@ def begin_audit(parent: Path) -> None:
 
 def is_finished(run: RunFolder) -> bool:
     """Return whether the newest checkpoint ended the training. result.json may lack its line."""
-    newest = next(sound_checkpoints(run.path, lambda _: None, POLICY), None)
+    newest = next(valid_checkpoints(run.path, lambda _: None, POLICY), None)
     result = newest.description.result if newest else {}
     has_stopped = result.get("stop_reason") not in (None, INTERRUPTED)
     return has_stopped or reached(run.record["requested"]["stop"], result) is not None
@@ -62,7 +62,7 @@ def checkpoint_to_score(run: RunFolder, game: str, rules: Rules) -> tuple[Checkp
         raise InputError(cause or "its training did not finish.")
 
     spent = []
-    for checkpoint in sound_checkpoints(run.path, lambda _: None, POLICY):
+    for checkpoint in valid_checkpoints(run.path, lambda _: None, POLICY):
         _check_is_audited(run.path, audit, checkpoint)
         spent.append(_steps(audit, checkpoint))
         if spent[-1] <= rules.steps:

@@ -113,8 +113,8 @@ class ActorCritic(Policy):
         log_probs = self.distribution.log_prob(parameters, actions)
         return actions, {"action_parameters": parameters, "log_probs": log_probs, "values": values}
 
-    def initial_state(self, seats: Tensor) -> Tree:
-        states = [memory.initial_state(len(seats)) for memory in self.memories]  # type: ignore[operator]
+    def initial_state(self, env_indices: Tensor) -> Tree:
+        states = [memory.initial_state(len(env_indices)) for memory in self.memories]  # type: ignore[operator]
         return torch.stack(states, 1) if states else None
 
     def act_with_state(self, observations: Tree, state: Tree, explore: bool) -> tuple[Any, ...]:
@@ -154,13 +154,13 @@ class ActorCritic(Policy):
         length = min(length, steps)
         firsts = torch.arange(0, steps, length, device=device).clamp(max=steps - length)
         times = firsts.repeat_interleave(envs)[:, None] + torch.arange(length, device=device)
-        seats = torch.arange(envs, device=device).repeat(len(firsts))[:, None]
+        env_indices = torch.arange(envs, device=device).repeat(len(firsts))[:, None]
         extras = {k: v for k, v in batch.extras.items() if k not in ("state", "next_state")}
         data = {"observations": batch.observations, "actions": batch.actions, **extras, **columns}
-        data = take(data, (times, seats))
+        data = take(data, (times, env_indices))
         if self.memories:
-            starts = batch.ended[times - 1, seats] & (times > times[:, :1])
-            state = batch.extras["state"][times[:, 0], seats[:, 0]]
+            starts = batch.ended[times - 1, env_indices] & (times > times[:, :1])
+            state = batch.extras["state"][times[:, 0], env_indices[:, 0]]
             inputs = {"observations": data["observations"], "state": state, "starts": starts}
             data["observations"] = inputs
         return dict(data)

@@ -29,10 +29,10 @@ class Policy(nn.Module, ABC):
         `[batch, size]`. The sampler brings them to the env's shape and bounds.
         """
 
-    def initial_state(self, seats: Tensor) -> Tree:
+    def initial_state(self, env_indices: Tensor) -> Tree:
         """What these envs carry from step to step, as an episode begins. None if nothing.
 
-        `seats` numbers the envs across all runners.
+        `env_indices` numbers the envs across all runners.
         """
         return None
 

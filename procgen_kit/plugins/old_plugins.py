@@ -69,13 +69,13 @@ def _register_env(name: str, creator: Any) -> None:
     from ray.rllib.env.env_context import EnvContext
 
     from procgen_kit.environments.old_gym import FromOldGym
-    from procgen_kit.environments.python_envs import PythonEnvs, current_seat
+    from procgen_kit.environments.python_envs import PythonEnvs, current_slot
     from procgen_kit.options import AnyOptions
     from procgen_kit.plugins.registration import register
 
     def make_one(options: AnyOptions) -> gymnasium.Env[Any, Any]:
-        seat = current_seat.get()
-        env = creator(EnvContext(options.model_dump(), 0, seat.row if seat else 0))
+        slot = current_slot.get()
+        env = creator(EnvContext(options.model_dump(), 0, slot.row if slot else 0))
         return env if isinstance(env, gymnasium.Env) else FromOldGym(env)
 
     def make(options: AnyOptions, seeds: Sequence[int]) -> PythonEnvs:

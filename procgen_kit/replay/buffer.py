@@ -31,7 +31,7 @@ class Replay:
     def _empty(self, capacity: int) -> None:
         options = self._options
         self._storage = Storage(capacity, self._frames)
-        self._chooser = (
+        self._sampler = (
             UniformSampler(capacity)
             if options.type == "uniform"
             else PrioritizedSampler(capacity, options.alpha)
@@ -41,7 +41,7 @@ class Replay:
 
     def __len__(self) -> int:
         """How many slots can be drawn."""
-        return self._chooser.count
+        return self._sampler.count
 
     def add(self, batch: Batch, lookahead: int = 1) -> Slots:
         """Store the batch, and return the slots of its steps, `[time, env]`.
@@ -58,7 +58,7 @@ class Replay:
         if lookahead > 1:
             goes_on = ~to_arrays(batch.ended[-1])
             is_open &= ~np.isin(touched, self._tails(slots[-1][goes_on], lookahead - 1))
-        self._chooser.set_open(places, is_open)
+        self._sampler.set_open(places, is_open)
         if len(self._uses):
             self._uses[places] = 0
         self.added += batch.size
@@ -66,7 +66,7 @@ class Replay:
 
     def draw(self, count: int) -> Slots | None:
         """Sample `count` slots with replacement, or return None if none can be drawn."""
-        storage, sampler = self._storage, self._chooser
+        storage, sampler = self._storage, self._sampler
         while sampler.count:
             places = sampler.sample(count, min(storage.written, storage.capacity), self._generator)
             slots = storage.slots_at(places)
@@ -86,8 +86,8 @@ class Replay:
         return slots[storage.has_step[slots % storage.capacity] & storage.reaches_back(slots, 0)]
 
     def set_priorities(self, slots: Slots, priorities: Any) -> None:
-        if isinstance(self._chooser, PrioritizedSampler):
-            self._chooser.set_priorities(slots % self._storage.capacity, priorities)
+        if isinstance(self._sampler, PrioritizedSampler):
+            self._sampler.set_priorities(slots % self._storage.capacity, priorities)
 
     def transitions(self, slots: Slots, n_step: int, gamma: float) -> dict[str, Tree]:
         """`rewards` is the discounted sum over up to `n_step` steps, within the episode.
@@ -161,9 +161,9 @@ class Replay:
 
     def weights(self, slots: Slots, timesteps: int) -> Any:
         """Return the importance weight of each sample of the latest draw."""
-        if not isinstance(self._chooser, PrioritizedSampler):
+        if not isinstance(self._sampler, PrioritizedSampler):
             return np.ones(len(slots), np.float32)
-        return self._chooser.weights(value_at(self._options.beta, timesteps))
+        return self._sampler.weights(value_at(self._options.beta, timesteps))
 
     def _tails(self, last: Slots, length: int) -> Slots:
         """Return the stored slots among the `length` that end at each of `last`, in its episode."""
@@ -184,7 +184,7 @@ class Replay:
         return {
             "type": self._options.type,
             "storage": self._storage.state_dict(),
-            "chooser": self._chooser.state_dict(),
+            "chooser": self._sampler.state_dict(),
             "uses": self._uses,
             "generator": self._generator.bit_generator.state,
             "added": self.added,
@@ -193,9 +193,9 @@ class Replay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._storage.load_state_dict(state["storage"])
         if state["type"] == self._options.type:
-            self._chooser.load_state_dict(state["chooser"])
+            self._sampler.load_state_dict(state["chooser"])
         else:  # A new run has restored this one with other settings.
-            self._chooser.set_open(np.flatnonzero(state["chooser"]["is_open"]), True)
+            self._sampler.set_open(np.flatnonzero(state["chooser"]["is_open"]), True)
         if len(state["uses"]) == len(self._uses):
             self._uses = state["uses"].copy()
         self._generator.bit_generator.state, self.added = state["generator"], state["added"]

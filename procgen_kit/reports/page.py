@@ -179,7 +179,7 @@ def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:
 def _clips(comparison: Comparison) -> tuple[dict[str, bytes], dict[str, str]]:
     """Return a clip of each experiment's lowest seed on each game, and why any is missing."""
     from procgen_kit.checkpoints.checkpoint import POLICY  # Imports torch.
-    from procgen_kit.checkpoints.search import sound_checkpoints
+    from procgen_kit.checkpoints.search import valid_checkpoints
 
     files: dict[str, Path] = {}
     jobs: list[tuple[Path, Path]] = []
@@ -195,7 +195,7 @@ def _clips(comparison: Comparison) -> tuple[dict[str, bytes], dict[str, str]]:
                     continue
                 if run.source.storage:
                     missing[title] = "clips are recorded only from runs on disk."
-                elif checkpoint := next(sound_checkpoints(folder, lambda _: None, POLICY), None):
+                elif checkpoint := next(valid_checkpoints(folder, lambda _: None, POLICY), None):
                     files[title] = folder / CLIP
                     if not files[title].exists():
                         files[title] = Path(drafts, f"{len(jobs)}.mp4")

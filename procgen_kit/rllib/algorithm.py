@@ -10,7 +10,7 @@ from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.learner import RemoteLearners
 from procgen_kit.rllib.sampling import AsynchronousRunners, RemoteRunners
 from procgen_kit.rllib.trainable import RunAlgorithm
-from procgen_kit.runs.inheritance import with_inheritance
+from procgen_kit.runs.exploit import with_donor_state
 from procgen_kit.training.trainer import Trainer
 
 
@@ -55,6 +55,6 @@ class DenseAlgorithm(RunAlgorithm):
         super().cleanup()
 
     def _exploit(self, own: Snapshot, iteration: int) -> Snapshot:
-        if self.job.inherits_at != iteration:
+        if self.job.exploits_at != iteration:
             return own
-        return with_inheritance(own, Path(self.job.folder))
+        return with_donor_state(own, Path(self.job.folder))

@@ -21,7 +21,7 @@ class Job:
     threads: int = 1
     launch: str = ""
     """Names this command's interruption flag."""
-    inherits_at: int | None = None
+    exploits_at: int | None = None
     """A trial that resumes at this iteration takes the state that another has left it."""
 
     @property

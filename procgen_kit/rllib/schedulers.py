@@ -16,7 +16,7 @@ from procgen_kit.experiment.scheduler import Asha, Population
 from procgen_kit.experiment.stop import BY_SCHEDULER
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.runs.inheritance import bequeath
+from procgen_kit.runs.exploit import copy_donor_checkpoint
 from procgen_kit.runs.planning import Run
 from procgen_kit.runs.result_files import read_results
 from procgen_kit.runs.study import Objective
@@ -162,14 +162,17 @@ class RunPBT(PopulationBasedTraining):
                 values[key] = each.nearest(values[key])
         own = resolve_trial(trial.config["name"], trial.config["experiment"])
         try:
-            heir = own.with_values(values)
+            recipient = own.with_values(values)
         except InputError:  # Each value is valid, but not beside the others.
             values = {key: trial_to_clone.config["experiment"]["config"][key] for key in values}
-            heir = own.with_values(values)
+            recipient = own.with_values(values)
 
         folder, donor = trial.config["folder"], trial_to_clone.config["folder"]
         iteration = ray.get(trial.temporary_state.ray_actor.checkpoint_now.remote())
-        bequeath(Path(donor), Path(folder))
+        copy_donor_checkpoint(Path(donor), Path(folder))
         changes = ", ".join(f"{key}={value}" for key, value in values.items())
         self._tell(f"{self._labels[folder]} goes on from {self._labels[donor]}, with {changes}")
-        return trial.config | {"experiment": heir.to_dict(), "inherits_at": iteration}, operations
+        return trial.config | {
+            "experiment": recipient.to_dict(),
+            "exploits_at": iteration,
+        }, operations

@@ -14,7 +14,7 @@ from procgen_kit.learning.policy import Policy, Task
 from procgen_kit.rllib.stock_options import stock_config_class
 from procgen_kit.rllib.stock_rollout import StockPlayer, local_runner
 from procgen_kit.runtime.workers import silence_ray
-from procgen_kit.sampling.player import Table
+from procgen_kit.sampling.player import EpisodeTracker
 
 
 class StockAlgorithm(Algorithm[Any, Any]):
@@ -32,7 +32,9 @@ class StockAlgorithm(Algorithm[Any, Any]):
         return int(buffer.get("capacity", 0))
 
     @staticmethod
-    def make_player(trial: Trial, weights: dict[str, Tensor], episodes: Table) -> StockPlayer:
+    def make_player(
+        trial: Trial, weights: dict[str, Tensor], episodes: EpisodeTracker
+    ) -> StockPlayer:
         """Return what plays these weights through RLlib's own connectors."""
         return StockPlayer(trial, weights, episodes)
 

@@ -13,7 +13,7 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_spaces import rllib_actions, rllib_observations
-from procgen_kit.sampling.player import Outcome, Table
+from procgen_kit.sampling.player import EpisodeTracker, Outcome
 from procgen_kit.sampling.sampler import Sample
 from procgen_kit.seeding import derive_seed
 from procgen_kit.trees import Tree, take
@@ -34,7 +34,7 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(observed, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
-        self.table: Table | None = None
+        self.tracker: EpisodeTracker | None = None
         self.on_frame: Callable[[], None] = lambda: None
         self._guard: FaultGuard | None = None
         self._ended = np.zeros(num_envs, bool)
@@ -42,19 +42,19 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         self._reported = self._reported_faults = self._pool_steps = 0
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if self.table is None:  # Only now does RLlib tell the runner's seed.
+        if self.tracker is None:  # Only now does RLlib tell the runner's seed.
             seeds = [derive_seed(seed or 0, "env", row) for row in range(self.num_envs)]
             self._guard = FaultGuard(self._trial.config.env_timeout_s)
             env = self._trial.make_guarded_env(seeds, self._guard)
-            self.table = Table(env, self._trial.config, load_callbacks())
-        self.table.begin(np.arange(self.num_envs))
+            self.tracker = EpisodeTracker(env, self._trial.config, load_callbacks())
+        self.tracker.begin(np.arange(self.num_envs))
         self._ended[:] = False
-        return self._observations(self.table), {}
+        return self._observations(self.tracker), {}
 
     def step(self, actions: Any) -> Any:
-        assert self.table is not None
+        assert self.tracker is not None
         interruption.check()
-        table, count, before = self.table, self.num_envs, pools.all_steps.total
+        tracker, count, before = self.tracker, self.num_envs, pools.all_steps.total
         if isinstance(actions, list):
             space = self.single_action_space
             actions = concatenate(space, actions, create_empty_array(space, count))
@@ -64,21 +64,21 @@ class StockEnv(VectorEnv[Any, Any, Any]):
             np.zeros(count, bool),
         )
         if len(rows := np.flatnonzero(self._ended)):
-            table.begin(rows)
+            tracker.begin(rows)
         if len(rows := np.flatnonzero(~self._ended)):
-            step, ended = table.apply(self._to_env(take(actions, rows)), rows)
+            step, ended = tracker.apply(self._to_env(take(actions, rows)), rows)
             rewards[rows], terminated[rows], truncated[rows] = step[1:4]
-            if finished := table.outcomes(ended):
+            if finished := tracker.outcomes(ended):
                 self._outcomes += finished
                 if self._guard:
                     self._guard.note_finished_episodes(len(finished))
         self._ended = terminated | truncated
         self._pool_steps += pools.all_steps.total - before
-        return self._observations(table), rewards, terminated, truncated, {}
+        return self._observations(tracker), rewards, terminated, truncated, {}
 
     def drain(self) -> Sample:
         """Return the game steps, finished episodes and env faults since the last call."""
-        total = max(self.table.env._meter.total, self._pool_steps) if self.table else 0
+        total = max(self.tracker.env._meter.total, self._pool_steps) if self.tracker else 0
         steps, self._reported = total - self._reported, total
         outcomes, self._outcomes = self._outcomes, []
         so_far = self._guard.faults if self._guard else 0
@@ -86,9 +86,9 @@ class StockEnv(VectorEnv[Any, Any, Any]):
         return Sample(None, steps, outcomes, faults)
 
     def close_extras(self, **kwargs: Any) -> None:
-        if self.table:
-            self.table.env.close()
+        if self.tracker:
+            self.tracker.env.close()
 
-    def _observations(self, table: Table) -> Tree:
+    def _observations(self, tracker: EpisodeTracker) -> Tree:
         self.on_frame()
-        return self._to_rllib(table.observations)
+        return self._to_rllib(tracker.observations)

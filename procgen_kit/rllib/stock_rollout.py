@@ -8,14 +8,14 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from torch import Tensor
 
-from procgen_kit.evaluation.video import Filming
+from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import workspace
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_algorithm import FILTER, STEPS
 from procgen_kit.rllib.stock_config import stock_config
 from procgen_kit.rllib.stock_env import StockEnv
-from procgen_kit.sampling.player import Outcome, Table
+from procgen_kit.sampling.player import EpisodeTracker, Outcome
 
 
 def local_runner(trial: Trial) -> Any:
@@ -29,10 +29,10 @@ def local_runner(trial: Trial) -> Any:
 
 
 class StockPlayer:
-    def __init__(self, trial: Trial, weights: dict[str, Tensor], table: Table) -> None:
+    def __init__(self, trial: Trial, weights: dict[str, Tensor], tracker: EpisodeTracker) -> None:
         self._explore, self.runner = trial.config.explore, local_runner(trial)
         self._env: StockEnv = self.runner.env.unwrapped
-        self._env.table = table
+        self._env.tracker = tracker
         missing, _ = self.runner.module.load_state_dict(weights, strict=False)
         if missing:
             raise RuntimeError(f"Missing: {', '.join(missing)}")
@@ -44,11 +44,11 @@ class StockPlayer:
                 statistics = connector._filters[None].running_stats
                 setattr(statistics, name.removeprefix(FILTER), weights[name].numpy())
 
-    def play(self, count: int, filming: Filming) -> Iterator[Outcome]:
+    def play(self, count: int, videos: VideoRecorder) -> Iterator[Outcome]:
         for number in range(count):
-            self._env.on_frame = lambda number=number: filming.add_frames({0: number})  # type: ignore[misc]
+            self._env.on_frame = lambda number=number: videos.add_frames({0: number})  # type: ignore[misc]
             with torch.no_grad():
                 self.runner.sample(num_episodes=1, explore=self._explore)
             self.runner.get_metrics()  # Otherwise the runner keeps every episode.
-            filming.finish(number)
+            videos.finish(number)
             yield from self._env.drain().outcomes

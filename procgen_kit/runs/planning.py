@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
-from procgen_kit.checkpoints.search import Warn, sound_checkpoints
+from procgen_kit.checkpoints.search import Warn, valid_checkpoints
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
@@ -123,7 +123,7 @@ def _take_over(plan: _Plan, folder: RunFolder, locks: ExitStack, claims: Claims)
 def _choose_start(plan: _Plan, folder: RunFolder, warn: Warn) -> None:
     """Decide whether an earlier run has finished, goes on, or must be left as it is."""
     trial, last = plan.requested, (read_results(folder.path) or [{}])[-1]
-    playable = next(sound_checkpoints(folder.path, lambda _: None, POLICY), None)
+    playable = next(valid_checkpoints(folder.path, lambda _: None, POLICY), None)
     if not trial.experiment.checkpoint_at_end:
         plan.is_finished = _has_ended(trial, last, folder.record["requested"]["stop"])
     elif playable and not is_restored(folder, playable):
@@ -132,7 +132,7 @@ def _choose_start(plan: _Plan, folder: RunFolder, warn: Warn) -> None:
     if plan.is_finished:
         plan.folder, plan.checkpoint = folder, playable
         return
-    plan.checkpoint = next(sound_checkpoints(folder.path, warn), None)
+    plan.checkpoint = next(valid_checkpoints(folder.path, warn), None)
     had_checkpoints = any(is_checkpoint(path.name) for path in folder.path.iterdir())
     if plan.checkpoint or not (had_checkpoints or last.get("stop_reason")):
         plan.folder = folder  # Without a checkpoint, it was killed before its first.

@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     """Where they do, all of those games, each with the returns that normalise to 0 and to 1."""
 
 
-class Table:
+class EpisodeTracker:
     """An env and its episodes in flight: resets, the horizon, lost episodes and the hooks."""
 
     def __init__(self, env: VectorEnv, config: SamplingConfig, callbacks: Callbacks) -> None:
@@ -172,7 +172,7 @@ class Table:
                 self._callbacks.on_episode_end(episode=episode)
 
 
-class Player(Table):
+class Player(EpisodeTracker):
     def __init__(
         self,
         env: VectorEnv,
@@ -180,14 +180,14 @@ class Player(Table):
         config: SamplingConfig,
         device: torch.device,
         callbacks: Callbacks,
-        first_seat: int = 0,
+        first_env: int = 0,
     ) -> None:
         super().__init__(env, config, callbacks)
         self._policy, self.device = policy, device
         self._inferences: dict[bytes, Inference] = {}
         self._convert = action_converter(env.action_space, config)
-        self._seats = first_seat + torch.arange(env.num_envs, device=device)
-        self._state = tree_map(_copy, policy.initial_state(self._seats))
+        self._env_indices = first_env + torch.arange(env.num_envs, device=device)
+        self._state = tree_map(_copy, policy.initial_state(self._env_indices))
         self._records_levels = False
 
     def tell(self, message: Mapping[str, Any]) -> None:
@@ -199,7 +199,7 @@ class Player(Table):
         super().begin(rows)
         if self._state is not None:
             with torch.no_grad():
-                put(self._state, rows, self._policy.initial_state(self._seats[rows]))
+                put(self._state, rows, self._policy.initial_state(self._env_indices[rows]))
 
     def split(self, rows: Rows) -> list[Rows]:
         """Return the groups of envs that a sampler steps in turn, to overlap inference."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.checkpoints.checkpoint import POLICY
-from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.checkpoints.search import valid_checkpoints
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import INTERRUPTED
@@ -92,7 +92,7 @@ class Tracker:
         if folder not in self._statuses:
             message |= _description(self._runs[folder])
         if status != "RUNNING" and folder.is_dir():
-            valid = sound_checkpoints(folder, lambda _: None, POLICY)
+            valid = valid_checkpoints(folder, lambda _: None, POLICY)
             message["checkpoint"] = next((str(each.folder) for each in valid), None)
         self._statuses[folder], root = status, folder.parents[1]
         for service, (module, *arguments) in self._services.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
-from procgen_kit.checkpoints.search import sound_checkpoints
+from procgen_kit.checkpoints.search import valid_checkpoints
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.environments import audit
 from procgen_kit.errors import print_notice
@@ -65,7 +65,7 @@ class Recorder:
         cls, trial: Trial, callbacks: Callbacks, folder: Path, storage: str | None
     ) -> tuple["Recorder", Checkpoint | None]:
         """Return one that goes on in a run directory, and the checkpoint that it goes on from."""
-        checkpoint = next(sound_checkpoints(folder, warn=lambda _: None), None)
+        checkpoint = next(valid_checkpoints(folder, warn=lambda _: None), None)
         last_result = checkpoint.description.result if checkpoint else {}
         clear_the_way(folder, checkpoint)
         audit.start(folder, checkpoint.description.created if checkpoint else None)

@@ -19,7 +19,7 @@ from procgen_kit.checkpoints.search import (
 from procgen_kit.errors import RunError, print_notice
 from procgen_kit.experiment.stop import INTERRUPTED
 from procgen_kit.experiment.trial import Trial
-from procgen_kit.runs.inheritance import discard_inheritance
+from procgen_kit.runs.exploit import discard_donor_checkpoint
 from procgen_kit.runs.result_files import ResultFiles, writing_to
 from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
 from procgen_kit.training.best import BestWeights
@@ -83,7 +83,7 @@ class RunWriter:
         folder = self._folder / f"checkpoint_{result['training_iteration']:06d}"
         if is_new := not folder.exists():
             self._write_checkpoint(folder, result, source.snapshot(experiment.checkpoint_buffers))
-            discard_inheritance(self._folder)
+            discard_donor_checkpoint(self._folder)
         if self._best and (best := self._best.take_unsaved()):
             place = best_folder(self._folder, best.result["training_iteration"])
             if place.exists():  # From an attempt that was resumed before that iteration.

@@ -1,4 +1,4 @@
-"""Trains every experiment that has a mark, and writes the steps and seconds that it took.
+"""Trains every experiment that has a threshold, and writes the steps and seconds that it took.
 
 Each run is a real `procgen-kit train` on one core, and the cores work through the list side by
 side. The seconds are the trial's own, without Ray's start. Run it on an otherwise idle machine.
@@ -30,20 +30,20 @@ from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 
 PAGE = ROOT / "docs/benchmarks.md"
-BEGIN, END = "<!-- marks -->\n", "<!-- end of marks -->\n"
+BEGIN, END = "<!-- thresholds -->\n", "<!-- end of thresholds -->\n"
 SECONDS, RANDOM_EPISODES = 600, 200
-MARKS = {"episode_reward_mean": "", "evaluation/episode_reward_mean": " in evaluation"}
+THRESHOLDS = {"episode_reward_mean": "", "evaluation/episode_reward_mean": " in evaluation"}
 
 
-def with_marks() -> dict[Path, dict[str, Any]]:
+def with_thresholds() -> dict[Path, dict[str, Any]]:
     files = sorted(ROOT.glob("experiments/*/*.yaml"))
     experiments = {file: next(iter(read_yaml(file, []).values())) for file in files}
-    return {file: each for file, each in experiments.items() if mark_of(each)}
+    return {file: each for file, each in experiments.items() if threshold_of(each)}
 
 
-def mark_of(experiment: dict[str, Any]) -> str | None:
+def threshold_of(experiment: dict[str, Any]) -> str | None:
     """As the table has it."""
-    for key, note in MARKS.items():
+    for key, note in THRESHOLDS.items():
         if key in experiment["stop"]:
             return f"{experiment['stop'][key]}{note}"
     return None
@@ -79,7 +79,7 @@ def train(file: Path, seeds: list[int], cores: "queue.Queue[int]", keep: Path | 
         for seed in seeds:
             found = Path(folder).glob(f"*/*_seed={seed}_*")
             last = ([row for run in found for row in read_results(run)] or [{}])[-1]
-            if last.get("stop_reason") in MARKS:
+            if last.get("stop_reason") in THRESHOLDS:
                 cells.append(f"{last['timesteps_total']:,} in {last['time_total_s']:.0f} s")
             else:
                 cells.append(f"**missed**: {last.get('episode_reward_mean')}")
@@ -90,7 +90,7 @@ def train(file: Path, seeds: list[int], cores: "queue.Queue[int]", keep: Path | 
 
 def row(file: Path, experiment: dict[str, Any], cells: list[str]) -> str:
     link = f"[{file.stem}](../{file.relative_to(ROOT)})"
-    facts = [link, experiment["run"], random_play(file), str(mark_of(experiment)), *cells]
+    facts = [link, experiment["run"], random_play(file), str(threshold_of(experiment)), *cells]
     return f"| {' | '.join(facts)} |\n"
 
 
@@ -100,14 +100,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--write", action="store_true", help=f"put the rows in {PAGE.name}")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="copy the runs there")
-    arguments, marked = parser.parse_args(), with_marks()
-    if unknown := set(arguments.names) - {file.stem for file in marked}:
-        parser.error(f"no experiment with a mark is called {', '.join(sorted(unknown))}")
+    arguments, with_threshold = parser.parse_args(), with_thresholds()
+    if unknown := set(arguments.names) - {file.stem for file in with_threshold}:
+        parser.error(f"no experiment with a threshold is called {', '.join(sorted(unknown))}")
     if arguments.write and arguments.seeds != [0, 1]:
         parser.error("the page's table is for seeds 0 and 1")
-    files = [file for file in marked if file.stem in arguments.names or not arguments.names]
+    files = [file for file in with_threshold if file.stem in arguments.names or not arguments.names]
     for file in files:
-        inputs.make_for(marked[file]["config"])
+        inputs.make_for(with_threshold[file]["config"])
 
     cores: queue.Queue[int] = queue.Queue()
     for core in os.sched_getaffinity(0):
@@ -119,20 +119,21 @@ def main() -> None:
 
     use_workspace(ROOT)
     rows = {
-        file: row(file, marked[file], cells) for file, cells in zip(files, measured, strict=True)
+        file: row(file, with_threshold[file], cells)
+        for file, cells in zip(files, measured, strict=True)
     }
     seeds = "".join(f" Steps, seed {seed} |" for seed in arguments.seeds)
-    head = f"| Experiment | `run` | Random play | Mark |{seeds}\n"
+    head = f"| Experiment | `run` | Random play | Threshold |{seeds}\n"
     head += f"{'|---' * (4 + len(arguments.seeds))}|\n"
     print(head + "".join(rows.values()))
     if arguments.write:
         before, _, rest = PAGE.read_text().partition(BEGIN)
         old, _, after = rest.partition(END)
-        for file in marked.keys() - rows.keys():
+        for file in with_threshold.keys() - rows.keys():
             kept = (x for x in old.splitlines(True) if x.startswith(f"| [{file.stem}]"))
             rows[file] = "".join(kept)
         PAGE.write_text(
-            before + BEGIN + head + "".join(map(rows.__getitem__, marked)) + END + after
+            before + BEGIN + head + "".join(map(rows.__getitem__, with_threshold)) + END + after
         )
     sys.exit(any("missed" in cell for cells in measured for cell in cells))
 
