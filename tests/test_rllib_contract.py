@@ -1,8 +1,10 @@
 """What procgen_kit/rllib and procgen_kit/runtime assume of Ray. Look here first on an upgrade."""
 
 import inspect
+import pkgutil
 
-from ray._private import ray_constants, services, utils
+import pytest
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -26,7 +28,6 @@ def test_our_classes_are_complete_rllib_classes():
 
 def test_the_private_names_that_we_set_or_override_exist():
     assert AlgorithmConfig()._dont_auto_sync_env_runner_states is False
-    assert "self.restore_env_runners(" in inspect.getsource(Algorithm._run_one_training_iteration)
     assert "self.configure_optimizers()" in inspect.getsource(Learner.build)
 
 
@@ -37,7 +38,6 @@ def test_start_up_goes_through_the_names_that_we_replace():
     assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
     assert "utils.set_sigterm_handler(" in inspect.getsource(Node._register_shutdown_hooks)
     assert "ray_constants.SETUP_WORKER_FILENAME" in inspect.getsource(Node.__init__)
-    assert callable(utils.get_num_cpus)
 
 
 def test_our_settings_keep_ray_on_loopback_with_authentication():
@@ -46,3 +46,29 @@ def test_our_settings_keep_ray_on_loopback_with_authentication():
     assert not ray_constants.ENABLE_RAY_CLUSTER
     assert services.get_node_ip_address() == "127.0.0.1"
     assert get_authentication_mode() == AuthenticationMode.TOKEN
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ray.air._internal.usage:tag_callbacks",
+        "ray.experimental.internal_kv:_internal_kv_get",
+        "ray.experimental.internal_kv:_internal_kv_put",
+        "ray.rllib.core.learner.learner_group:_get_backend_config",
+    ],
+)
+def test_the_private_functions_that_we_call_or_replace_exist(name):
+    assert callable(pkgutil.resolve_name(name))
+
+
+@pytest.mark.parametrize(
+    ("ours", "method"),
+    [
+        ("learner:DenseLearner", "_make_modules_ddp_if_necessary"),
+        ("schedulers:RunPBT", "_exploit"),
+        ("schedulers:RunPBT", "_get_new_config"),
+        ("stock_algorithm:StockRun", "_get_env_id_and_creator"),
+    ],
+)
+def test_the_private_methods_that_we_override_exist(ours, method):
+    assert hasattr(pkgutil.resolve_name(f"procgen_kit.rllib.{ours}").__base__, method)

@@ -11,7 +11,7 @@ from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, writ
 from processes import Training
 from ray.cluster_utils import Cluster
 
-from procgen_kit.runtime.startup import _contained
+from procgen_kit.runtime.ray_internals import contained_start_up
 
 MODEL = """
     import ray
@@ -51,7 +51,7 @@ def cluster(tmp_path_factory):
     """Two nodes on loopback, started with the kit's own precautions, far from the workspace."""
     node = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
     quick = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 1000}
-    with _contained(on_start=id):
+    with contained_start_up(on_start=id):
         nodes = Cluster(initialize_head=True, head_node_args=node | {"_system_config": quick})
         try:
             yield nodes, nodes.add_node(**node)

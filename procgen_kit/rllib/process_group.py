@@ -4,13 +4,13 @@ import contextlib
 import socket
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import ray
-from ray.rllib.core.learner import learner_group
 from ray.train.backend import Backend, BackendConfig
 from torch import distributed
 from torch._C._distributed_c10d import TCPStore
+
+from procgen_kit.runtime.ray_internals import with_learner_backend
 
 _listeners: list[socket.socket] = []
 
@@ -18,7 +18,7 @@ _listeners: list[socket.socket] = []
 def private_process_groups(config: Any) -> contextlib.AbstractContextManager[object]:
     """Make learner groups that are built within the block listen on one Ray address only."""
     group = _ProcessGroupConfig("nccl" if config.num_gpus_per_learner == 1 else "gloo")
-    return mock.patch.object(learner_group, "_get_backend_config", return_value=group)
+    return with_learner_backend(group)
 
 
 @dataclass

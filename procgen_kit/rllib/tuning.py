@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
-from ray.air._internal import usage
 
 from procgen_kit.experiment.machine import Machine, threads_for
 from procgen_kit.experiment.trial import Trial
@@ -23,6 +21,7 @@ from procgen_kit.rllib.schedulers import scheduler_for
 from procgen_kit.rllib.trainable import FAILURE
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
+from procgen_kit.runtime.ray_internals import without_usage_tags
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.workers import interrupt_launch, share_value, silence_ray
 from procgen_kit.tracking.progress import ProgressDisplay
@@ -140,8 +139,7 @@ def run_trials(
                     max_failures=_RESTARTS,
                 )
             )
-        # For usage statistics, which are off, Tune would import MLflow and every other tracker.
-        with contextlib.suppress(_WoundDownError), mock.patch.object(usage, "tag_callbacks"):
+        with contextlib.suppress(_WoundDownError), without_usage_tags():
             tune.run(
                 experiments,
                 scheduler=scheduler or scheduler_for(sweep, display.tell),

@@ -10,8 +10,8 @@ from pathlib import Path
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine, this_machine
 from procgen_kit.plugins import workspace
+from procgen_kit.runtime.ray_internals import keeping_our_signals
 from procgen_kit.runtime.settings import worker_settings
-from procgen_kit.runtime.startup import keeping_our_signals
 
 
 @contextlib.contextmanager

@@ -5,18 +5,20 @@ import logging
 import math
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import psutil
 
 from procgen_kit.experiment.machine import Machine
+from procgen_kit.runtime.ray_internals import (
+    contained_start_up,
+    may_join_a_cluster,
+    script_path,
+)
 
 
 def object_store_room() -> int:
@@ -34,9 +36,8 @@ def local_ray(
     With `cpus_per_node`, several nodes are emulated on this machine.
     """
     import ray
-    from ray._private import ray_constants
 
-    if ray_constants.ENABLE_RAY_CLUSTER:
+    if may_join_a_cluster():
         raise RuntimeError("Ray was imported before apply_ray_settings(), so it would go online")
     # Socket paths have a length limit, which a long TMPDIR would break.
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
@@ -49,11 +50,11 @@ def local_ray(
         "include_dashboard": False,
     }
     with contextlib.ExitStack() as stack:
-        script = [sys.executable, "-P", _script("janitor.py"), str(scratch)]
+        script = [sys.executable, "-P", script_path("janitor.py"), str(scratch)]
         janitor = stack.enter_context(
             subprocess.Popen(script, stdin=subprocess.PIPE, text=True, start_new_session=True)
         )
-        with _contained(lambda pid: print(pid, file=janitor.stdin, flush=True)):
+        with contained_start_up(lambda pid: print(pid, file=janitor.stdin, flush=True)):
             if machine.cpus_per_node:
                 from ray.cluster_utils import Cluster
 
@@ -68,45 +69,3 @@ def local_ray(
                 ray.init("local", logging_level=logging.CRITICAL, _temp_dir=str(scratch), **node)
         stack.callback(ray.shutdown)
         yield scratch
-
-
-@contextlib.contextmanager
-def _contained(on_start: Callable[[int], object]) -> Iterator[None]:
-    """What `ray.init` has no argument for."""
-    from ray._private import ray_constants, services
-    from ray._private.node import Node
-
-    start = services.ConsolePopen
-
-    def detached(*arguments: Any, **keywords: Any) -> Any:
-        process = start(*arguments, **keywords, start_new_session=True)
-        on_start(process.pid)
-        return process
-
-    with (
-        # The API server asks cloud metadata addresses where it runs, even with the dashboard and
-        # usage statistics off. Training needs neither it nor the autoscaler.
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(Node, "start_monitor"),
-        # A signal to our process group must not end Ray before the trials have saved. The kernel
-        # still ends these processes when this one dies.
-        mock.patch.object(services, "ConsolePopen", detached),
-        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", _script("start_worker.py")),
-        keeping_our_signals(),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def keeping_our_signals() -> Iterator[None]:
-    """`ray.init` installs SIGTERM handlers, in Python and in C++, that exit at once."""
-    from ray._private import utils
-
-    ours = signal.getsignal(signal.SIGTERM)
-    with mock.patch.object(utils, "set_sigterm_handler"):
-        yield
-    signal.signal(signal.SIGTERM, ours)
-
-
-def _script(name: str) -> str:
-    return str(Path(__file__).with_name(name))

@@ -8,10 +8,9 @@ import time
 import warnings
 from typing import Any
 
-from ray.experimental import internal_kv
-
 from procgen_kit import interruption
 from procgen_kit.environments.faults import exit_when_an_env_is_stuck
+from procgen_kit.runtime.ray_internals import get_value, put_value
 
 _POLL_SECONDS = 0.2
 
@@ -28,17 +27,16 @@ def silence_ray() -> None:
 
 
 def interrupt_launch(launch: str) -> None:
-    internal_kv._internal_kv_put(launch, "interrupted")
+    put_value(launch, "interrupted")
 
 
 def share_value(launch: str, key: str, value: str) -> None:
     """Leave a value for a launch's processes in Ray's key-value store, which is in memory."""
-    internal_kv._internal_kv_put(f"{launch}/{key}", value)
+    put_value(f"{launch}/{key}", value)
 
 
 def shared_value(launch: str, key: str) -> str | None:
-    value = internal_kv._internal_kv_get(f"{launch}/{key}")
-    return value.decode() if value else None
+    return get_value(f"{launch}/{key}")
 
 
 @functools.cache
@@ -46,7 +44,7 @@ def join_launch(launch: str) -> None:
     """An actor that is busy takes no calls, so it watches a flag in Ray's key-value store."""
 
     def watch() -> None:
-        while not internal_kv._internal_kv_exists(launch):
+        while not get_value(launch):
             time.sleep(_POLL_SECONDS)
         interruption.request()
 
