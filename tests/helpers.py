@@ -1,11 +1,14 @@
 import contextlib
 import importlib
 import json
+import math
 import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +22,9 @@ from procgen_kit.loading.trials import resolve_document
 from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
 from procgen_kit.seeding import random_state, seed_process
+from procgen_kit.training.learner import Learner
+from procgen_kit.training.loop import TrainingLoop
+from procgen_kit.training.recorder import Recorder
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
@@ -106,17 +112,17 @@ def saved_and_loaded(loop, folder):
 
 
 class Loop:
-    """A trial's sampling and learning, without Ray."""
+    """The trainer's loop around an env of the test's choice, with its parts within reach."""
 
     def __init__(self, trial, env=None, callbacks=None, seed=0, device=CPU):
         seed_process(seed)
         callbacks, config = callbacks or Callbacks(), trial.config
         self.trial = trial
         self.env = env or trial.make_env([1000 * seed + i for i in range(config.num_envs)])
-        self.policy = trial.make_policy(self.env.observation_space, self.env.action_space).to(
-            device
+        self._learner = Learner(
+            trial, (self.env.observation_space, self.env.action_space), device, seed
         )
-        self.algorithm = trial.algorithm(config, self.policy, device)
+        self.policy, self.algorithm = self._learner.policy, self._learner.algorithm
         player = Player(self.env, self.policy, config, device, callbacks)
         self.sampler = sampler_class(config)(player, callbacks)
         self.timesteps, self.outcomes = 0, []
@@ -129,12 +135,18 @@ class Loop:
         self.outcomes += sample.outcomes
         return sample
 
-    def train(self, iterations=1):
-        for _ in range(iterations):
-            sample = self.sample()
-            metrics = self.algorithm._update(sample.batch, self.timesteps)
-            self.timesteps += sample.game_steps
-        return metrics | self.algorithm.summarize()
+    def train(self, rounds=1):
+        """Run one iteration of so many rounds, and return the learner's metrics."""
+        left = iter(reversed(range(rounds)))
+        runner = SimpleNamespace(
+            sample=lambda _: [replace(self.sample(), budget_spent=not next(left))], health=dict
+        )
+        endless = self.trial.with_config(min_time_s_per_iteration=math.inf, evaluation_interval=0)
+        endless = replace(endless, experiment=endless.experiment.model_copy(update={"stop": {}}))
+        recorder = Recorder(endless, Callbacks(), {"timesteps_total": self.timesteps}, None)
+        result = TrainingLoop(endless, Callbacks(), recorder, runner, self._learner).step()
+        self.timesteps = result["timesteps_total"]
+        return result["learners"]["default_policy"]
 
     def mean_return(self, episodes=50):
         return np.mean([outcome.total_reward for outcome in self.outcomes[-episodes:]])

@@ -35,10 +35,14 @@ class Learner:
     """Builds a trial's policy and algorithm from its seed, and runs their updates."""
 
     def __init__(
-        self, trial: Trial, spaces: tuple[Space[Any], Space[Any]], device: torch.device
+        self,
+        trial: Trial,
+        spaces: tuple[Space[Any], Space[Any]],
+        device: torch.device,
+        seed: int | None = None,
     ) -> None:
-        """`spaces` are the env's observation space and action space."""
-        seed_process(derive_seed(trial.config.seed or 0, "learner"))
+        """`spaces` are the observation and action spaces. By default `seed` follows the trial's."""
+        seed_process(derive_seed(trial.config.seed or 0, "learner") if seed is None else seed)
         self.device, self._is_restored = device, trial.experiment.restore is not None
         self.policy = trial.make_policy(*spaces).to(device)
         self.algorithm = trial.algorithm(trial.config, self.policy, device)
