@@ -7,10 +7,10 @@ import signal
 import sys
 import threading
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
+from corridor import Corridor
 from helpers import SMALL_PPO, experiment, results, run, write_experiments
 from torch import nn
 
@@ -31,23 +31,6 @@ def weights(trainer):
 
 def assert_same(first, second):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
-
-
-class Corridor(gymnasium.Env):
-    """Pays its action at each step."""
-
-    observation_space, action_space = gymnasium.spaces.Box(0, 9, (1,)), gymnasium.spaces.Discrete(2)
-
-    def __init__(self, length=4):
-        self.length = length
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 0
-        return np.zeros(1), {}
-
-    def step(self, action):
-        self.steps += 1
-        return np.full(1, self.steps), float(action), self.steps == self.length, False, {}
 
 
 class TinyNet(nn.Linear):

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from helpers import DATA, KIT, ROOT, SMALL_PPO, experiment, run, write
 from processes import wait_for
-from test_sandbox import needs_bubblewrap
+from sandboxes import needs_bubblewrap
 
 from procgen_kit.errors import InputError
 from procgen_kit.grading import sandbox

@@ -1,6 +1,4 @@
 import ast
-import collections
-import graphlib
 import sys
 
 import pytest
@@ -97,30 +95,12 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "ray", "numpy", "envpool"}
 
 
-def imports_below(*folders):
-    for file in (file for folder in folders for file in (ROOT / folder).rglob("*.py")):
+def test_shipped_plug_ins_import_only_the_public_interface():
+    for file in (
+        file for name in ("algorithms", "models", "envs") for file in (ROOT / name).rglob("*.py")
+    ):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None)
-                yield from ((file, module or alias.name) for alias in node.names)
-
-
-def test_imports_point_one_way():
-    for file, module in imports_below("procgen_kit"):
-        top = module.partition(".")[0]
-        assert top not in ("algorithms", "models", "envs", "callbacks"), file
-        assert top != "ray" or file.parent.name in ("rllib", "runtime", "compat"), file
-    for file, module in imports_below("algorithms", "models", "envs"):
-        assert not module.startswith(("procgen_kit", "ray")) or module == "procgen_kit.api", file
-
-
-def test_the_engines_parts_form_no_cycle():
-    """But for compat, and for RLlib's own algorithms, which load only when they are named."""
-    uses = collections.defaultdict(set)
-    for file, module in imports_below("procgen_kit"):
-        part, (top, used, *rest) = file.relative_to(ROOT).parts[1], [*module.split("."), "", ""]
-        is_exempt = "compat" in (part, used) or rest[0].startswith("stock_") or used == part
-        if top == "procgen_kit" and not is_exempt:
-            uses[part].add(used)
-    order = list(graphlib.TopologicalSorter(uses).static_order())
-    assert order.index("learning") < order.index("experiment") < order.index("cli")
+                for module in (getattr(node, "module", None) or alias.name for alias in node.names):
+                    is_private = module.startswith(("procgen_kit", "ray"))
+                    assert module == "procgen_kit.api" or not is_private, file

@@ -251,7 +251,7 @@ def test_rollout_plays_all_levels_and_says_what_it_played(tmp_path, cli, on_two_
 
 def test_rollout_in_another_env_leaves_the_first_envs_options_behind(workspace, cli):
     code = """
-        from test_trainer import Corridor
+        from corridor import Corridor
         from procgen_kit.api import Options, register_env
 
         class Short(Options):

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import run, write
+from sandboxes import needs_bubblewrap
 
 from procgen_kit.errors import InputError
 from procgen_kit.grading import bubblewrap, commit_grade, protocol
@@ -17,8 +18,6 @@ from procgen_kit.grading.checkout import checked_out, find_tag
 from procgen_kit.grading.limits import Limits
 from procgen_kit.grading.sandbox import LimitError, Sandbox, tidy
 
-CAUSE = bubblewrap.why_unavailable()
-needs_bubblewrap = pytest.mark.skipif(bool(CAUSE), reason=f"needs bubblewrap: {CAUSE}")
 PROBE = """
 import json, os, socket, sys
 secret, rival, output, readable, port = sys.argv[1:]
