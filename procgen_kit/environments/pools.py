@@ -11,7 +11,7 @@ import functools
 import importlib.metadata
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,18 +33,11 @@ _NOT_FOR_ATARI = {
 
 
 class Watcher:
-    """Hooks that every pool in this process calls. Scoring overrides them."""
+    """A hook that every pool in this process calls. A grade's start-up check overrides it."""
 
     def on_made(self, task: str, settings: Mapping[str, Any], seeds: list[int]) -> list[int]:
         """Return the seeds that the new pool is to use."""
         return seeds
-
-    def on_reset(self, pool: object, rows: Rows, reset: Callable[[Rows], Tree]) -> Tree:
-        return reset(rows)
-
-    def on_step(self, pool: object, rows: Rows, step: Step) -> None: ...
-
-    def on_close(self, pool: object) -> None: ...
 
 
 watcher = Watcher()
@@ -193,9 +186,6 @@ class EnvPoolEnvs(Simulator):
         return pool
 
     def reset(self, rows: Rows) -> Tree:
-        return watcher.on_reset(self, rows, self._reset)
-
-    def _reset(self, rows: Rows) -> Tree:
         observations, info = self._pool.reset(rows.astype(np.int32))
         self.reset_info = info
         if "level_seed" in info:
@@ -212,16 +202,13 @@ class EnvPoolEnvs(Simulator):
         del info["players"]
         if self._step_limit:
             truncated = truncated | ((info["elapsed_step"] >= self._step_limit) & ~terminated)
-        step = Step(self._arrange(observations), rewards, terminated, truncated, info)
-        watcher.on_step(self, rows, step)
-        return step
+        return Step(self._arrange(observations), rewards, terminated, truncated, info)
 
     def render(self, row: int) -> NDArray[np.uint8]:
         self._pool._render_mode = "rgb_array"
         return np.asarray(self._pool.render([row])[0])
 
     def close(self) -> None:
-        watcher.on_close(self)
         if pool := self.__dict__.pop("_pool", None):
             pool.close()
 

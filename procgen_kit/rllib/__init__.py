@@ -1,1 +1,1 @@
-"""The one layer that knows RLlib's classes. tests/rllib/test_rllib_contract.py pins what it assumes."""
+"""The one layer that knows RLlib's classes. A contract test pins what it assumes of them."""
