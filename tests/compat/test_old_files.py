@@ -75,7 +75,7 @@ def test_inert_keys_are_named_in_one_notice():
         ({"model": {"use_attention": True}}, "GTrXL"),
         ({"num_sgd_iter": 1, "num_epochs": 2}, "means the same as num_sgd_iter"),
         ({"num_workers": 0, "model": {"custom_options": {"fcnet_hidens": [1]}}}, "Did you mean"),
-        ({"log_gradients": True}, "option of RLlib's own PPO.*rllib/PPO"),
+        ({"log_gradients": True}, "config.log_gradients: unknown key"),
     ],
 )
 def test_refuses_with_what_to_write_instead(config, message):

@@ -68,7 +68,7 @@ def test_options_reach_rllib_and_the_rest_keep_its_defaults():
         ("rllib/PPO", {"clip_param": "wide"}, "clip_param"),
         ("rllib/PPO", {"minibatch_size": 10**6}, "RLlib refuses it"),
         ("rllib/DQN", {"replay_buffer_config": {"capacty": 5}}, "Did you mean 'capacity'"),
-        ("CQL", {"input": "data", "lagrangian": True}, "rllib/CQL"),
+        ("CQL", {"input": "data", "lagrangian": True}, "config.lagrangian: unknown key"),
     ],
 )
 def test_faults_are_refused_before_ray_starts(run, config, message):
