@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from procgen_kit.grading.games import games, normalized
+from procgen_kit.games.facts import GAMES, normalized
 from procgen_kit.grading.results import GradedRun, summarize
 from procgen_kit.grading.rules import Rules
 from procgen_kit.hosting.competition import Competition, Settings, Status
@@ -31,7 +31,7 @@ def invent(root: Path, entrants: int, tags: int) -> Competition:
         skill, runs = generator.uniform(0, 0.8), []
         (clips := competition.run_folder(submission) / "clips").mkdir(parents=True)
         for game in rules.games:
-            low, high = games()[game].easy
+            low, high = GAMES[game].easy
             returns = low + (high - low) * generator.normal(skill, 0.3, rules.episodes)
             score = {"mean_return": returns.mean(), "returns": returns.tolist()}
             score |= {"normalized_return": normalized(returns.mean(), game), "timesteps_total": 1}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from procgen_kit.grading.games import games
+from procgen_kit.games.facts import GAMES
 
 ROOT = Path(__file__).resolve().parents[1]
 BATCH = 16_384
@@ -32,7 +32,7 @@ def write_runs(root: Path, runs: int, iterations: int) -> None:
     (real,) = (ROOT / "tests/data/format_1/format-1").iterdir()
     record = json.loads((real / "run.json").read_text())
     line = json.loads((real / "result.json").read_text().splitlines()[0])
-    names, generator = list(games()), np.random.default_rng(0)
+    names, generator = list(GAMES), np.random.default_rng(0)
     for run in range(runs):
         folder = root / "ablation" / f"PPO_{run}"
         folder.mkdir(parents=True)

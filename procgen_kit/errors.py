@@ -77,7 +77,11 @@ def short_traceback(error: BaseException) -> str:
     """Return the last few frames outside the engine and installed packages, and the message."""
     hidden = [Path(__file__).parent, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, hidden))]
+    own = [
+        each
+        for each in frames
+        if not any(Path(each.filename).is_relative_to(str(place)) for place in hidden)
+    ]
     lines = traceback.format_list((own or frames)[-4:]) + traceback.format_exception_only(error)
     return "".join(lines).rstrip()
 

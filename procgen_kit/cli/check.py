@@ -11,8 +11,8 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.copies import describe_copies
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.restore import checkpoint_to_restore
+from procgen_kit.training.preflight import prepare
 
 
 def check(file: Path, overrides: Sequence[str], seeds: Sequence[int], as_json: bool) -> None:

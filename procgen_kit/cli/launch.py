@@ -15,12 +15,12 @@ from procgen_kit.experiment.machine import Machine, this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import Run, plan_runs
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.runtime.cluster import joined_cluster
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.startup import local_ray, object_store_room
 from procgen_kit.tracking.progress import ProgressDisplay
 from procgen_kit.tracking.tracker import Tracker
+from procgen_kit.training.preflight import prepare
 
 _CPUS_FOR_RAY_DATA = 4
 

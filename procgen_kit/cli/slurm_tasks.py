@@ -16,12 +16,12 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.runs.folder import Destination, runs_in
 from procgen_kit.runs.planning import Run
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.result_files import read_results
 from procgen_kit.runs.resuming import earlier_runs
 from procgen_kit.runtime.slurm import allocation, tasks_of
 from procgen_kit.runtime.startup import object_store_room
 from procgen_kit.tracking.tracker import Tracker
+from procgen_kit.training.preflight import prepare
 from procgen_kit.training.trainer import reasons_for_ray
 
 _OBJECT_STORE_SHARE = 0.3

@@ -24,7 +24,7 @@ def model_conditions(model: Mapping[str, Any], has_hiddens: bool) -> set[Conditi
 
 def atari_settings(model: Mapping[str, Any]) -> dict[str, Any]:
     """Return the env_config that does what Ray 0.8's Atari wrappers did with these keys."""
-    settings = {}
+    settings: dict[str, Any] = {}
     if "dim" in model:
         if type(dim := model["dim"]) is not int or dim < 1:
             raise InputError(f"config.model.dim: should be a positive integer, not {dim!r:.60}.")

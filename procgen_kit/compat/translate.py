@@ -243,7 +243,9 @@ class _Translation:
         """On Atari, remove and return the keys of `model` that shape the env's frames."""
         if Condition.ATARI not in self._conditions:
             return {}
-        taken = {k: model.pop(k) for k in ("dim", "framestack") if k in model and k not in accepted}
+        taken: dict[str, Any] = {
+            k: model.pop(k) for k in ("dim", "framestack") if k in model and k not in accepted
+        }
         self._atari_settings = atari_settings(taken)
         return taken
 

@@ -76,5 +76,6 @@ def _without_loss(space: Any, value: Any, shape: tuple[int, ...]) -> Any:
 def _are_valid_choices(space: Any, array: Any) -> bool:
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return True
-    last = space.start + ((space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1)
+    count: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    last = space.start + (count - 1)
     return bool(((array >= space.start) & (array <= last)).all())

@@ -73,6 +73,7 @@ class Rollout:
         self.policy: nn.Module
         self._play: Callable[[int, VideoRecorder], Iterator[Outcome]]
         if config.is_stock:
+            stand_in: Any = trial.algorithm
             tracker = EpisodeTracker(self.env, config, callbacks)
             tracker.in_evaluation = True
             with _weights_must_fit():

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from procgen_kit.environments.faults import layers
-from procgen_kit.environments.spaces import examples, is_image
+from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import Rollout
@@ -32,7 +32,7 @@ def action_table(env: VectorEnv) -> list[int] | None:
     """Return the env's own action for each logit of a Discrete action, and otherwise None."""
     if not isinstance(env.action_space, spaces.Discrete):
         return None
-    table = np.arange(env.action_space.n) + env.action_space.start
+    table = np.arange(int(env.action_space.n)) + int(env.action_space.start)
     for layer in layers(env):
         if type(layer).__name__ == "ReducedActions":  # A workspace file, which may be the user's.
             table = layer.kept[table]  # type: ignore[attr-defined]
@@ -80,19 +80,20 @@ class ExportedPolicy(nn.Module):
         _check_exportable(rollout)
         self.policy: Any = rollout.policy.cpu()
         self.space = rollout.env.observation_space
+        self._algorithm: Any = rollout.trial.algorithm
         self.env_actions = EnvActions(rollout.env, rollout.trial.config)
         self.example = to_tensors(examples(self.space, 1))
         for module in self.policy.modules():
             if isinstance(module, ActorCritic):
                 module.temperature = 1  # The logits are the network's own.
 
-        is_ours = isinstance(self.policy, Policy)
-        self.state = self.policy.initial_state(torch.arange(1)) if is_ours else None
+        policy: Any = self.policy
+        self.state = policy.initial_state(torch.arange(1)) if isinstance(policy, Policy) else None
         self.is_memory: list[bool] = []
         """For each array of the state: false if steps leave it alone, as with an env's ε."""
         if self.state is not None:
             with torch.no_grad():
-                after = self.policy.act_with_state(self.example, self.state, False)[2]
+                after = policy.act_with_state(self.example, self.state, False)[2]
             pairs = zip(leaves(self.state), leaves(after), strict=True)
             self.is_memory = [old is not new for old, new in pairs]
         self.initial_memory = self._memory_of(self.state)
@@ -111,7 +112,8 @@ class ExportedPolicy(nn.Module):
         given, policy = iter(arrays), self.policy
         observations = tree_map(lambda _: next(given), self.example)
         if not isinstance(policy, Policy):
-            return *self._choose_as_rllib(observations), []
+            logits, actions = self._algorithm.choose(self.policy, self.space, observations)
+            return logits, actions, []
         state = after = None
         if self.state is None:
             actions, extras = policy.act(observations, False)
@@ -130,23 +132,6 @@ class ExportedPolicy(nn.Module):
         if logits is None:
             raise InputError("this policy's inspect method gives no action_values to export.")
         return logits, actions, self._memory_of(after)
-
-    def _choose_as_rllib(self, observations: Tree) -> tuple[Tensor, Tensor]:
-        from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
-        from ray.rllib.utils.torch_utils import flatten_inputs_to_1d_tensor
-
-        module = self.policy
-        if module.observation_space.shape != self.space.shape:
-            parts = get_base_struct_from_space(self.space)
-            observations = flatten_inputs_to_1d_tensor(observations, parts)
-        elif is_image(self.space) and not is_image(module.observation_space):
-            observations = observations.float() / 128 - 1
-        if hasattr(module, "compute_q_values"):
-            q = module.compute_q_values({"obs": observations})["qf_preds"]
-            return q, q.argmax(-1)
-        logits = module._forward({"obs": observations})["action_dist_inputs"]
-        distribution = module.get_inference_action_dist_cls().from_logits(logits)
-        return logits, distribution.to_deterministic().sample()
 
     def _memory_of(self, state: Tree) -> list[Tensor]:
         return list(itertools.compress(leaves(state), self.is_memory))

@@ -37,3 +37,11 @@ LEVELS = 2**31 - 1
 """Level seeds are below this."""
 FRAMES_PER_SECOND = 15
 NUM_ACTIONS = 15
+
+
+def normalized(value: float, game: str, mode: str = "easy") -> float | None:
+    """Return a return as a share of the game's range, or None where there is no agreed range."""
+    if game not in GAMES or mode not in ("easy", "hard"):
+        return None
+    low, high = getattr(GAMES[game], mode)
+    return float((value - low) / (high - low))

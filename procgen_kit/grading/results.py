@@ -14,7 +14,7 @@ from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import numbered
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.grading import games as shipped
+from procgen_kit.games.facts import GAMES
 from procgen_kit.grading.compliance import checkpoint_to_score, is_finished
 from procgen_kit.grading.rules import Rules
 from procgen_kit.grading.scoring import start_scoring, stored_score
@@ -137,7 +137,7 @@ def _game(runs: Sequence[GradedRun]) -> dict[str, Any]:
     # Seeds differ far more than their episodes let on, so with several the error is over them.
     every = [score["mean_return"] for score in scores] if scores[1:] else scores[0]["returns"]
     spread = statistics.stdev(every) / len(every) ** 0.5 if every[1:] else None
-    low, high = shipped.games()[runs[0].game].easy
+    low, high = GAMES[runs[0].game].easy
     return {
         "mean_return": statistics.fmean(score["mean_return"] for score in scores),
         "normalized_return": statistics.fmean(score["normalized_return"] for score in scores),

@@ -12,7 +12,7 @@ from typing import Any
 
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.experiment.trial import Trial
-from procgen_kit.grading import games as shipped
+from procgen_kit.games.facts import GAMES
 from procgen_kit.loading.stored import as_first_released
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.options import is_open, option_names
@@ -82,7 +82,7 @@ class Rules:
         episodes: int = 1000,
         seeds: Sequence[int] = (),
     ) -> "Rules":
-        known, names = list(shipped.games()), " ".join(games).replace(",", " ").split()
+        known, names = list(GAMES), " ".join(games).replace(",", " ").split()
         for name in names or games:
             if name not in known:
                 raise InputError(f"--games: there is no game '{name}'.{suggest(name, known)}")

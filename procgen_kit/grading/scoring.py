@@ -16,7 +16,7 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.vector_env import Rows, Step, VectorWrapper
 from procgen_kit.errors import InputError, report
 from procgen_kit.evaluation.rollout import Rollout, best_device
-from procgen_kit.grading.games import normalized
+from procgen_kit.games.facts import normalized
 from procgen_kit.grading.referee import PUBLIC_SEED, Referee
 from procgen_kit.grading.refereed_pools import refereed
 from procgen_kit.loading.stored import stored_trial

@@ -12,7 +12,7 @@ from procgen_kit.errors import InputError, RunError, describe, located
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.grading.rules import TRAINING_LEVELS, Entry, check_levels
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 
 def refusals(entry: Entry) -> dict[str, str]:

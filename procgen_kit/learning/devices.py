@@ -38,7 +38,7 @@ def speed_up(
 ) -> None:
     """Changes how their models compute, but not the weights."""
     for model in nn.ModuleList(modules).modules():
-        if vars(model).pop(IS_MODEL, False):
+        if IS_MODEL in vars(model) and "forward" not in vars(model):
             forward: Any = InBfloat16(model.forward, device.type) if bfloat16 else model.forward
             if bfloat16 or compiled:
                 vars(model)["forward"] = torch.compile(forward) if compiled else forward

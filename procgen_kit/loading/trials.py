@@ -109,9 +109,9 @@ def resolve_document(
             trial, label=label, notices=(*notices, *translated, *trial.notices, *endless)
         )
         if name in spaces:
-            trial = replace(trial, space=spaces[name])
-            if not spaces[name].ranges:  # What `check` prints has none, and must load again.
-                trial = trial.with_config(NO_RANGE)
+            # What `check` prints has no range, and must load again.
+            more = () if spaces[name].ranges else (NO_RANGE,)
+            trial = replace(trial, space=spaces[name], notices=(*trial.notices, *more))
         variants.check_trial_count(len(trials) + trial.experiment.num_samples)
         trials += _repeated(trial)
     for name in document:

@@ -14,7 +14,7 @@ from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.grading.games import games, normalized
+from procgen_kit.games.facts import GAMES, normalized
 from procgen_kit.reports import sources
 from procgen_kit.reports.metrics import ENV_FAULTS, EVALUATION, STEPS, TRAINING, parse_metrics
 from procgen_kit.reports.published import openai_ppo
@@ -111,7 +111,7 @@ class ReportedRun:
         """The returns that normalise to 0 and to 1, if the game has any."""
         if not self.procgen or self.procgen.mode not in ("easy", "hard"):
             return None
-        low, high = getattr(games()[self.procgen.game], self.procgen.mode)
+        low, high = getattr(GAMES[self.procgen.game], self.procgen.mode)
         return low, high
 
     def normalized(self, value: float | None) -> float | None:
@@ -190,8 +190,8 @@ def _record(source: RunSource) -> dict[str, Any]:
 
 def _procgen_games(env_config: dict[str, Any]) -> list[Procgen]:
     names = env_config.get("env_name")
-    names = list(games()) if names == "all" else names if isinstance(names, list) else [names]
-    if not all(isinstance(name, str) and name in games() for name in names):
+    names = list(GAMES) if names == "all" else names if isinstance(names, list) else [names]
+    if not all(isinstance(name, str) and name in GAMES for name in names):
         return []
     mode, levels = env_config.get("distribution_mode", "easy"), env_config.get("num_levels", 0)
     return [Procgen(name, mode, levels) for name in dict.fromkeys(names)]

@@ -4,9 +4,13 @@ import functools
 import warnings
 from typing import Any, ClassVar
 
+from gymnasium import Space
 from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
+from ray.rllib.utils.torch_utils import flatten_inputs_to_1d_tensor
 from torch import Tensor
 
+from procgen_kit.environments.spaces import is_image
 from procgen_kit.errors import InputError, suggest
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.algorithm import Algorithm
@@ -37,6 +41,21 @@ class StockAlgorithm(Algorithm[Any, Any]):
     ) -> StockPlayer:
         """Return what plays these weights through RLlib's own connectors."""
         return StockPlayer(trial, weights, episodes)
+
+    @staticmethod
+    def choose(module: Any, space: Space[Any], observations: Any) -> tuple[Tensor, Tensor]:
+        """Return an RLModule's logits and greedy actions, in a form that can be exported."""
+        if module.observation_space.shape != space.shape:
+            parts = get_base_struct_from_space(space)
+            observations = flatten_inputs_to_1d_tensor(observations, parts)
+        elif is_image(space) and not is_image(module.observation_space):
+            observations = observations.float() / 128 - 1
+        if hasattr(module, "compute_q_values"):
+            q = module.compute_q_values({"obs": observations})["qf_preds"]
+            return q, q.argmax(-1)
+        logits = module._forward({"obs": observations})["action_dist_inputs"]
+        distribution = module.get_inference_action_dist_cls().from_logits(logits)
+        return logits, distribution.to_deterministic().sample()
 
     @staticmethod
     def try_out(trial: Trial) -> None:

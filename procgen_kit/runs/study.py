@@ -18,7 +18,7 @@ from procgen_kit.experiment.search_space import SearchSpace
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.grading.games import normalized
+from procgen_kit.games.facts import normalized
 from procgen_kit.loading.trials import LOCATION_KEYS
 from procgen_kit.runs.result_files import read_results, writing_to
 

@@ -18,9 +18,9 @@ from procgen_kit.experiment.machine import Machine, cpus_needed, gpus_needed
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.workspace import PACKAGES
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.submission.repository import Repository
 from procgen_kit.submission.secret_files import is_secret
+from procgen_kit.training.preflight import prepare
 
 CHALLENGE = "evaluations-api-neurips-2020-procgen"
 STEPS, SECONDS, CPUS, FILE_BYTES = 8_000_000, 7200, 8, 30_000_000

@@ -26,7 +26,6 @@ from procgen_kit.plugins.objects import Objects, with_names
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.sampling.callbacks import Callbacks
@@ -35,6 +34,7 @@ from procgen_kit.tracking.tracker import Tracker, wandb_project
 from procgen_kit.training.env_runner import EnvRunners
 from procgen_kit.training.learner import Learners
 from procgen_kit.training.loop import TrainingLoop
+from procgen_kit.training.preflight import prepare
 from procgen_kit.training.process_state import ProcessState
 from procgen_kit.training.recorder import Recorder
 

@@ -55,7 +55,7 @@ class Player:
         elif is_procgen and self.action_space == spaces.Discrete(len(ACTIONS)):
             self.action_names = list(ACTIONS)
         elif isinstance(space := self.action_space, spaces.Discrete):
-            self.action_names = [str(space.start + at) for at in range(space.n)]
+            self.action_names = [str(int(space.start) + at) for at in range(int(space.n))]
 
     @classmethod
     def of_game(cls, game: str, env_config: Mapping[str, Any]) -> "Player":

@@ -43,7 +43,7 @@ def saliency(agent: Agent, image: NDArray[np.uint8], kind: str, cells: int) -> N
         for at in range(0, len(masks), _BATCH)
     ]
     scores: NDArray[np.float32] = np.square(np.concatenate(perturbed) - output(image[None])).sum(1)
-    return scores.reshape(cells, cells) / 2
+    return scores.reshape(cells, cells) / np.float32(2)
 
 
 def _bumps(size: int, cells: int) -> NDArray[np.float32]:

@@ -45,7 +45,7 @@ def test_buffers_are_compressed_in_a_file_of_their_own(workspace):
 
 def test_what_memory_cannot_hold_is_refused_with_an_estimate(workspace):
     from procgen_kit.experiment.machine import Machine
-    from procgen_kit.runs.preflight import prepare
+    from procgen_kit.training.preflight import prepare
 
     write(workspace / "algorithms/hoarder.py", HOARDER)
     for run, batch, cause in (

@@ -10,7 +10,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
 from procgen_kit.loading.trials import load_trials, resolve_document
 from procgen_kit.options import option_names
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 LEGACY = ROOT.parent / "shared" / "legacy"
 

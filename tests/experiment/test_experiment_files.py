@@ -12,7 +12,7 @@ from procgen_kit.experiment.machine import Machine, cpus_needed, fit, gpus_neede
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.experiment.yaml_text import dump_yaml, parse_yaml
 from procgen_kit.loading.trials import load_trials, resolve_document
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 BASELINE = ROOT / "experiments" / "impala-baseline.yaml"
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -15,7 +15,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.learning.devices import Inference, speed_up
 from procgen_kit.loading.trials import load_trials
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")

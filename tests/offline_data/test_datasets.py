@@ -28,7 +28,7 @@ from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.datasets.trajectory import Trajectory
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 TINY = {"model": {"fcnet_hiddens": [4]}}
 

@@ -8,7 +8,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.user_callbacks import load_callbacks
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 MODEL = """
     from torch import nn

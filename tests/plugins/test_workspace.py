@@ -14,7 +14,7 @@ from helpers import ROOT, SMALL_PPO, STARTER, experiment, make_trial, write
 import procgen_kit as pk
 from procgen_kit.api import InputError, ResidualBlock, register_model
 from procgen_kit.checkpoints import safe_pickle
-from procgen_kit.plugins import copies, registry
+from procgen_kit.plugins import copies, registration, registry
 from procgen_kit.plugins import workspace as layers
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.runs.source_digests import source_digests
@@ -33,8 +33,8 @@ MODEL = """
 @pytest.fixture(autouse=True)
 def _forget_the_programs_names():
     yield
-    for key in [key for key in registry._entries if key[0] is registry._Origin.PROGRAM]:
-        del registry._entries[key]
+    for key in [key for key in registration.entries if key[0] is registration.Origin.PROGRAM]:
+        del registration.entries[key]
 
 
 @pytest.fixture

@@ -33,8 +33,8 @@ from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_algorithm import StockRun
 from procgen_kit.rllib.stock_config import stock_config
 from procgen_kit.rllib.stock_rollout import local_runner
-from procgen_kit.runs.preflight import prepare
 from procgen_kit.sampling.episode_window import EpisodeWindow
+from procgen_kit.training.preflight import prepare
 
 OURS = {
     "env_config": {"env_name": "bossfight"},

@@ -10,7 +10,7 @@ from algorithms.generalization.level_replay import LevelReplay, LevelReplayOptio
 from procgen_kit.api import value_at
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 PIXELS = {"env": "procgen_env_wrapper", "model": {"conv_filters": [[4, 16, 16]]}}
 PIXELS |= {

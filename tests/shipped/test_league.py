@@ -14,7 +14,7 @@ from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.options import option_names
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 ROCK, PAPER, SCISSORS = range(3)
 

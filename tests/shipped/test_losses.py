@@ -24,7 +24,7 @@ from procgen_kit.api import (
 from procgen_kit.learning import gradients, independence, peers
 from procgen_kit.learning.planner import Planner
 from procgen_kit.options import added_options, fixed_options
-from procgen_kit.runs.trial_update import try_update
+from procgen_kit.training.trial_update import try_update
 
 
 @pytest.fixture
@@ -227,7 +227,7 @@ def test_every_shipped_loss_may_be_split_and_runs_in_the_check(run, env, monkeyp
         verdicts[loss.__qualname__] = planner.obstacle or independence.obstacle(nn.Module(), loss)
 
     monkeypatch.setattr(Planner, "begin_step", record)
-    monkeypatch.setattr("procgen_kit.runs.trial_update._MOST_STEPS_OF_A_LOSS", 4)
+    monkeypatch.setattr("procgen_kit.training.trial_update._MOST_STEPS_OF_A_LOSS", 4)
     trial = small(run, env, micro_batch_size=3)
     try_update(trial)
     assert bool(verdicts) == isinstance(trial.config, LearningConfig)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 FRAMES = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 

@@ -23,7 +23,7 @@ from procgen_kit.errors import InputError, collecting_notices
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
 from procgen_kit.loading.stored import stored_trial
-from procgen_kit.runs.preflight import prepare
+from procgen_kit.training.preflight import prepare
 
 EXACTLY = {"atol": 0, "rtol": 0}
 MODEL = {"fcnet_hiddens": [16], "fcnet_activation": "relu"}

@@ -16,7 +16,7 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.replay.config import OffPolicyConfig
-from procgen_kit.runs.trial_update import try_update
+from procgen_kit.training.trial_update import try_update
 from procgen_kit.trees import leaves, to_tensors
 
 _BYTES_BESIDE_AN_OBSERVATION = 64
