@@ -144,7 +144,9 @@ class Loop:
         endless = self.trial.with_config(min_time_s_per_iteration=math.inf, evaluation_interval=0)
         endless = replace(endless, experiment=endless.experiment.model_copy(update={"stop": {}}))
         recorder = Recorder(endless, Callbacks(), {"timesteps_total": self.timesteps}, None)
-        result = TrainingLoop(endless, Callbacks(), recorder, runner, self._learner).step()
+        self.result = result = TrainingLoop(
+            endless, Callbacks(), recorder, runner, self._learner
+        ).step()
         self.timesteps = result["timesteps_total"]
         return result["learners"]["default_policy"]
 

@@ -1,15 +1,16 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import importlib.util
+import json
 import re
+import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL_PPO, Loop, make_trial, write
+from helpers import ROOT, SMALL_PPO, Loop, make_trial, run, write
 
 from procgen_kit import api
 from procgen_kit.loading.trials import load_trials
-from procgen_kit.manual import PAGES as MADE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(file.read_text() for file in PAGES)
@@ -53,9 +54,17 @@ def test_the_public_names_are_listed():
     assert set(re.findall(r"`(\w+)`", table)) == set(api.__all__)
 
 
-@pytest.mark.parametrize("name", MADE)
-def test_the_pages_that_are_made_from_the_code_are_current(name):
-    assert (ROOT / "docs" / name).read_text() == MADE[name]() + "\n"
+def test_the_pages_that_are_made_from_the_code_are_current():
+    """In a new process, as the command makes them: other tests hide and reload shipped files."""
+    code = """if True:
+        import json, procgen_kit.manual
+        procgen_kit.use_workspace(".")
+        print(json.dumps({name: page() for name, page in procgen_kit.manual.PAGES.items()}))
+    """
+    pages = json.loads(run([sys.executable, "-c", code]).stdout)
+    assert "options.md" in pages
+    for name, text in pages.items():
+        assert (ROOT / "docs" / name).read_text() == text + "\n", name
 
 
 def test_the_readme_leads_to_every_page():

@@ -148,7 +148,7 @@ def test_updates_follow_the_intensity_once_warm_up_is_over():
     loop = Loop(make_trial(run="DQN", hiddens=[], model={"fcnet_hiddens": [4]}, **config))
     assert loop.train(9)["updates"] == 0
     assert loop.train(10)["updates"] == 10 * 4 * 4 // 32
-    assert set(loop.algorithm._speeds()) == {"replay_add_steps_per_s", "replay_sample_steps_per_s"}
+    assert {"replay_add_steps_per_s", "replay_sample_steps_per_s"} <= set(loop.result["timers"])
 
 
 @pytest.mark.parametrize(("env", "run"), [("CartPole-v1", "DQN"), ("Pendulum-v1", "TD3")])

@@ -105,7 +105,7 @@ def test_hooks_see_each_episode():
 
 def test_hooks_that_are_not_overridden_are_never_reached(monkeypatch):
     monkeypatch.setattr(player, "Episode", None)
-    monkeypatch.setattr(player.Table, "_call_hooks", None)
+    monkeypatch.setattr(player.EpisodeTracker, "_call_hooks", None)
     assert len(counting([2, 3]).sample(6).outcomes) == 5
 
 
