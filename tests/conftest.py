@@ -1,13 +1,15 @@
 import os
-import re
 import subprocess
+import sys
 
 import pytest
 from helpers import ROOT
 
 from procgen_kit import cpu, interruption
 from procgen_kit.cli.app import run_command
+from procgen_kit.plugins import registration
 from procgen_kit.plugins.registry import use_workspace
+from procgen_kit.plugins.workspace import PACKAGES, SHIPPED_ROOT
 from procgen_kit.runtime.settings import apply_ray_settings
 
 apply_ray_settings()
@@ -23,6 +25,27 @@ def _clean_process(monkeypatch):
     use_workspace(ROOT)
     monkeypatch.setattr(interruption, "_requested", False)
     monkeypatch.setattr(interruption, "_deadline", float("inf"))
+    modules, entries = _plug_in_modules(), dict(registration.entries)
+    yield
+    use_workspace(ROOT)
+    if not modules.items() <= _plug_in_modules().items():
+        # A workspace that hid a shipped file has unloaded the classes that test files imported.
+        for name in _plug_in_modules().keys() - modules.keys():
+            parent, _, child = name.rpartition(".")
+            vars(modules.get(parent, sys.modules[name])).pop(child, None)
+            del sys.modules[name]
+        for name, module in modules.items():
+            parent, _, child = name.rpartition(".")
+            sys.modules[name] = module
+            if parent in modules:
+                setattr(modules[parent], child, module)
+        registration.entries.clear()
+        registration.entries.update(entries)
+
+
+def _plug_in_modules():
+    roots = (*(f"{name}." for name in PACKAGES), f"{SHIPPED_ROOT}.")
+    return {name: each for name, each in sys.modules.copy().items() if f"{name}.".startswith(roots)}
 
 
 @pytest.fixture
@@ -36,11 +59,8 @@ def workspace(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """Files that start Ray take minutes, so they go first, and the quick ones even out the end."""
-    starts_ray = {
-        path: bool(re.search(r'"train"|Training\(', path.read_text()))
-        for path in {i.path for i in items}
-    }
-    items.sort(key=lambda item: not starts_ray[item.path])
+    starts_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in starts_ray)
 
 
 @pytest.fixture

@@ -432,6 +432,7 @@ def test_no_wrapper_overspends(workspace):
     assert loop.sample(steps=100, budget=100).game_steps == loop.env.game._meter.total - 8 == 96
 
 
+@pytest.mark.ray
 def test_a_failed_game_leaves_no_score_and_the_same_command_finishes_the_grade(
     graded, workspace, monkeypatch
 ):

@@ -25,6 +25,7 @@ def test_the_wheel_has_one_package_that_carries_the_workspace(wheel):
     assert {name.split("/")[2] for name in names if "/default_workspace/" in name} == set(CONTENTS)
 
 
+@pytest.mark.ray
 def test_the_wheel_trains_and_rolls_out_in_an_empty_folder(wheel, tmp_path):
     venv, empty = tmp_path / "a path with spaces", tmp_path / "empty"
     empty.mkdir()

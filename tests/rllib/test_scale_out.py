@@ -26,6 +26,7 @@ MODEL = """
 """
 
 
+@pytest.mark.ray
 def test_two_learners_take_the_same_steps_as_one(tmp_path):
     """One iteration of several steps, in minibatches that do not halve evenly."""
     config = SMALL_PPO | {"seed": 0, "minibatch_size": 86, "num_epochs": 2, "lr": 0.01}
@@ -60,6 +61,7 @@ def cluster(tmp_path_factory):
             ray.shutdown()
 
 
+@pytest.mark.ray
 def test_a_cluster_gets_the_workspace_and_survives_the_loss_of_a_node(cluster, tmp_path):
     nodes, second = cluster
     log = tmp_path / "loaded.log"
@@ -107,6 +109,7 @@ def test_kuberay_job_has_workers_that_scale_and_a_run_that_resumes(cli):
     assert "hush" not in refusal
 
 
+@pytest.mark.ray
 @pytest.mark.slow
 def test_replay_whole_episodes_and_agents_work_across_processes(tmp_path):
     small = {"model": {"fcnet_hiddens": [8]}, "num_envs_per_env_runner": 4}

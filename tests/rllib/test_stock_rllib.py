@@ -226,6 +226,7 @@ def trained(tmp_path_factory):
     return folder, file, kit("train", "-f", file, "--local-dir", folder)
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("name", ["ppo", "appo", "dqn", "memory"])
 def test_trains_with_our_result_keys_and_rolls_out(trained, name):
     last = results(trained[0] / name)[-1]
@@ -239,18 +240,21 @@ def test_trains_with_our_result_keys_and_rolls_out(trained, name):
     assert any("model.layers" in key for key in checkpoint.weights()) == (name != "memory")
 
 
+@pytest.mark.ray
 def test_the_time_limit_ends_a_long_iteration(trained):
     (row,) = results(trained[0] / "timed")
     assert (row["stop_reason"], row["time_total_s"] < 15) == ("time_total_s", True)
     assert Checkpoint.open(newest_checkpoint(trained[0] / "timed")).snapshot().state["rllib"]
 
 
+@pytest.mark.ray
 def test_the_output_is_the_kits_own(trained):
     assert all(line.startswith("Note: ") for line in trained[2].stderr.splitlines()), trained[
         2
     ].stderr
 
 
+@pytest.mark.ray
 @pytest.mark.slow
 def test_an_offline_algorithm_resumes(tmp_path):
     seen = [pack(np.full(4, row, np.float32)) for row in range(64)]
@@ -270,6 +274,7 @@ def test_an_offline_algorithm_resumes(tmp_path):
     assert optimizer["state"]["state"][0]["step"] == 2
 
 
+@pytest.mark.ray
 @pytest.mark.slow
 def test_resumes_with_its_replay_buffer_and_adapted_coefficient(trained):
     folder, file, _ = trained

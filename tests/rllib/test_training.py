@@ -107,6 +107,7 @@ def trained(tmp_path_factory):
     return folder, kit("train", "-f", file, "--local-dir", "out", cwd=folder)
 
 
+@pytest.mark.ray
 def test_a_users_plug_ins_learn_in_remote_runners(trained):
     rows = results(trained[0] / "out/own")
     metrics = rows[-2]["custom_metrics"]
@@ -115,6 +116,7 @@ def test_a_users_plug_ins_learn_in_remote_runners(trained):
     assert rows[0]["episode_reward_mean"] < 2.5 < 3.5 < rows[-1]["episode_reward_mean"]
 
 
+@pytest.mark.ray
 def test_the_run_ends_exactly_at_its_budget(trained):
     rows = results(trained[0] / "out/own")
     assert [row["timesteps_total"] for row in rows] == [*range(256, 3001, 256), 3001]
@@ -124,6 +126,7 @@ def test_the_run_ends_exactly_at_its_budget(trained):
     assert rows[-1]["env_runners"]["episode_return_mean"] == rows[-1]["episode_reward_mean"]
 
 
+@pytest.mark.ray
 def test_a_league_grows_while_a_remote_runner_plays_it(trained):
     rows = results(trained[0] / "out/league")
     snapshots = [row["learners"]["default_policy"]["snapshots"] for row in rows]
@@ -131,12 +134,14 @@ def test_a_league_grows_while_a_remote_runner_plays_it(trained):
     assert set(rows[-1]["env_runners"]["agent_episode_returns_mean"]) == {"runner_0", "runner_1"}
 
 
+@pytest.mark.ray
 def test_runners_see_different_levels(trained):
     first, second = (set(log.read_text().split()) for log in trained[0].glob("levels-*"))
     assert len(first) > 5
     assert not first & second
 
 
+@pytest.mark.ray
 def test_the_folder_describes_the_run(trained):
     (folder,) = (trained[0] / "out/levels").iterdir()
     record = json.loads((folder / "run.json").read_text())
@@ -150,6 +155,7 @@ def test_the_folder_describes_the_run(trained):
     assert any(folder.glob("events.out.tfevents.*"))
 
 
+@pytest.mark.ray
 def test_the_output_is_the_kits_own(trained):
     folder, process = trained
     assert all(line.startswith("Note: ") for line in process.stderr.splitlines()), process.stderr
@@ -159,16 +165,19 @@ def test_the_output_is_the_kits_own(trained):
     assert "\nNext: " in process.stdout.partition(" Rank ")[0]
 
 
+@pytest.mark.ray
 def test_a_users_plug_ins_roll_out(trained):
     process = kit("rollout", "out/own", "--config", '{"explore": false}', cwd=trained[0])
     assert "Episode #4: reward: 4.0 steps: 4" in process.stdout
 
 
+@pytest.mark.ray
 def test_a_scheduler_can_rank_by_an_evaluation_that_not_every_result_has(trained):
     for folder in (trained[0] / "out/asha").iterdir():
         assert ["evaluation" in row for row in results(folder)] == [False, True, True]
 
 
+@pytest.mark.ray
 def test_tune_and_this_process_give_the_same_results(trained):
     (folder,) = (trained[0] / "out/asha").glob("*seed=1*")
     pk.use_workspace(trained[0])

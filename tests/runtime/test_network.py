@@ -26,6 +26,7 @@ def test_the_guard_refuses_and_records(guard):
     assert any(line.startswith("refused connect 127.0.0.2") for line in attempts())
 
 
+@pytest.mark.ray
 def test_training_and_rollout_stay_on_loopback(guard, tmp_path):
     environment, attempts = guard
     (home := tmp_path / "home").mkdir()

@@ -56,6 +56,7 @@ def troubled(kind="none", stop=None, top=None, **config):
     )
 
 
+@pytest.mark.ray
 def test_a_run_survives_sigterm_sigkill_and_sigint(folder):
     file = write_experiments(folder, a=troubled(stop={"timesteps_total": 10**9}))
 
@@ -88,6 +89,7 @@ def test_a_run_survives_sigterm_sigkill_and_sigint(folder):
         assert [row[key] for row in rows] == sorted(row[key] for row in rows)
 
 
+@pytest.mark.ray
 def test_a_killed_runner_is_replaced(folder):
     file = write_experiments(folder, a=troubled(num_env_runners=2))
     with Training(file) as training:
@@ -118,6 +120,7 @@ def sweep(tmp_path_factory):
     return folder / "out", kit("train", "-f", file, "--local-dir", "out", cwd=folder, status=1)
 
 
+@pytest.mark.ray
 def test_a_bug_fails_its_own_trial_with_the_users_traceback(sweep):
     folder, process = sweep
     assert "1 of 2 trials failed" in process.stderr
@@ -136,6 +139,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(folder, cli):
     assert all(weight.isfinite().all() for weight in checkpoint.weights().values())
 
 
+@pytest.mark.ray
 def test_a_trial_whose_process_dies_resumes_by_itself(sweep):
     rows = results(sweep[0] / "exit")
     assert [row["timesteps_total"] for row in rows] == [256, 512, 768, 1000]

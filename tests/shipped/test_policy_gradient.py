@@ -121,6 +121,7 @@ def test_whole_episodes_stand_end_to_end_and_a_budget_cuts_them_as_time_outs():
     assert (short.game_steps, short.batch.timeout_observations.tolist()) == (5, [[1], [2]])
 
 
+@pytest.mark.ray
 def test_asynchronous_runners_lag_and_keep_to_the_budget(tmp_path):
     shared = TINY | {"num_env_runners": 2, "num_envs_per_env_runner": 4, "lr": 0.01}
     stop = {"timesteps_total": 3003}

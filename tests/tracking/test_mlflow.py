@@ -286,6 +286,7 @@ def test_artifacts_follow_a_results_folder_that_has_moved(empty_database, tmp_pa
     assert (new / f".mlflow-artifacts/{earlier}/artifacts/kept.txt").read_text() == "text"
 
 
+@pytest.mark.ray
 def test_mlflow_equals_result_json_after_a_kill_a_move_and_a_resume(tmp_path, empty_database):
     old, new = tmp_path / "old", tmp_path / "new"
     write(

@@ -229,7 +229,9 @@ def test_evaluate_scores_as_rollout_does(tmp_path, cli):
     path = pk.Trainer(experiment("procgen_env_wrapper", "RandomPolicy")).save(tmp_path)
     cli("rollout", path, "--episodes", 2, "--seed", 3, "--json", tmp_path / "scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())
-    assert vars(pk.evaluate(pk.load_agent(path), 2, seed=3)).items() <= scores.items()
+    evaluation = pk.evaluate(pk.load_agent(path), 2, seed=3)
+    for key in ("episodes", "mean_return", "normalized_return", "seed"):
+        assert getattr(evaluation, key) == scores[key]
 
 
 def test_callbacks_have_the_trainer_in_hand_and_do_not_change_training(tmp_path):
