@@ -72,14 +72,14 @@ def _declare_unused_inputs(onnx: Any, model: Any, network: ExportedPolicy) -> No
 @torch.no_grad()
 def _verify(session: Any, network: ExportedPolicy, play: EpisodeTracker, rollout: Rollout) -> None:
     """Play some steps, and raise RunError if the graph's outputs ever differ from the policy's."""
-    env, tracker = play.env, network.env_actions.tracker
+    env, table = play.env, network.env_actions.table
     convert = action_converter(env.action_space, rollout.trial.config)
     memory, rows = _initial_memory(network, _VERIFIED_ROWS), np.arange(env.num_envs)
     for _ in range(_VERIFIED_STEPS):
         inputs = [*_observed(play, _VERIFIED_ROWS), *memory]
         logits, chosen, memory = network.choose(*inputs)
         actions = convert(chosen.numpy())
-        wanted = np.array(tracker)[chosen.numpy().ravel()] if tracker else actions
+        wanted = np.array(table)[chosen.numpy().ravel()] if table else actions
         try:
             feed = {n: part.numpy() for n, part in zip(network.input_names, inputs, strict=True)}
             found_logits, found_actions, *found_memory = session.run(None, feed)
