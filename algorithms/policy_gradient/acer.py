@@ -46,6 +46,10 @@ class ACERConfig(ReplayedPolicyConfig):
     trust_region_in_logits: Annotated[bool, Added(before=True)] = False
     """With discrete actions, take that gradient in the logits. The paper takes probabilities."""
 
+    @property
+    def lookahead(self) -> int:
+        return self.rollout_fragment_length
+
 
 class ACERPolicy(ReplayedPolicy):
     def __init__(self, config: ACERConfig, task: Task) -> None:

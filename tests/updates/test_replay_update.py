@@ -205,3 +205,18 @@ def test_a_target_network_moves_by_tau_copies_buffers_and_takes_no_gradient():
     inputs = torch.randn(3, 2)
     torch.testing.assert_close(target(inputs), source.eval()(inputs))
     assert not target(inputs).requires_grad
+
+
+@pytest.mark.parametrize("fragment", [1, 3])
+@pytest.mark.parametrize(
+    ("run", "key", "stride"),
+    [("ACER", "rollout_fragment_length", 3), ("OffPolicyPPO", "n_step", 1)],
+)
+def test_policy_gradients_replay_only_whole_samples_too(run, key, stride, fragment):
+    loop, slots = solo(run, **{key: 3}), np.zeros((0, 2), int)
+    while len(slots) < 12:
+        batch = loop.sample(fragment).batch
+        slots = np.concatenate([slots, loop.algorithm.store(batch)])
+        ready = range(max(len(slots) // 7 * 7, len(slots) - 2))
+        whole = slots[[time for time in ready if time % 7 % stride == 0]]
+        assert open_slots(loop.algorithm.replay) == set(whole.ravel().tolist())
