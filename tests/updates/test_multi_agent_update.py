@@ -389,3 +389,16 @@ def test_masac_draws_gumbel_or_normal_noise(continuous):
     noise = sac.with_noise({"action_masks": torch.ones(20_000)})["noise"]
     expected = [0, 1] if continuous else [0.577, math.pi / math.sqrt(6)]
     assert [noise.mean(), noise.std()] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("run", ["MAPPO", "MASAC"])
+def test_an_illegal_action_has_no_probability(run):
+    loop = mappo(recurrent=False) if run == "MAPPO" else team(run, **REPLAY)
+    joint = take(loop.sample(1).batch.observations, 0)
+    logits = (
+        loop.policy.act(joint, True)[1]["action_parameters"]
+        if run == "MAPPO"
+        else loop.policy(joint)
+    )
+    present = joint["present"].bool()
+    assert torch.equal(logits.softmax(-1)[present] > 0, joint["action_masks"][present])
