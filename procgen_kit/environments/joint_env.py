@@ -68,6 +68,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> Any:
         acting = np.flatnonzero(self._joint["present"]).tolist()
+        for at in self._without_options.intersection(acting):
+            self._require_options(at)
         outcome = self._env.step({self._names[at]: self._own(at, action[at]) for at in acting})
         if not isinstance(outcome, tuple) or len(outcome) != 5:
             raise InputError(
@@ -104,6 +106,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def _observe(self, seen: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Tree:
         joint, staying = self._joint, set(self._env.agents)
         joint["action_masks"][:] = self._usable
+        self._without_options: set[int] = set()
         for at, name in enumerate(self._names):
             joint["present"][at] = name in staying
             if name not in seen:
@@ -133,8 +136,21 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 flags = flags_of_one(mask, space)
             parts = np.split(flags, np.cumsum(action_sizes(space))[:-1])
             mask = functools.reduce(np.multiply.outer, parts).flatten()
-        if np.any(mask):  # With no legal action, whichever is chosen is passed on.
+        if np.any(mask):
             self._joint["action_masks"][at, :size] = mask
+        else:
+            self._without_options.add(at)
+
+    def _require_options(self, at: int) -> None:
+        """Raise InputError if this agent has no legal action, and the env would use its action."""
+        name = self._names[at]
+        # turn_based_aec_to_parallel asks every agent, and drops the actions of those who wait.
+        is_waiting = getattr(self._env.unwrapped, "agent_selection", name) != name
+        if not (is_waiting or self._joint["terminated"][at]):
+            raise InputError(
+                f"the action mask of {name} allows no action, but it is still in `agents`. Remove"
+                " it there, or add an action that is always legal."
+            )
 
     def _state(self, sights: Any) -> Any:
         if self._state_space is None:

@@ -214,3 +214,23 @@ def test_a_league_trains_resumes_and_plays_an_old_checkpoint(tmp_path, cli):
     sides = [each["agent_returns"][f"runner_{side}"] for side, each in enumerate(episodes)]
     assert [each["return"] for each in episodes] == sides
     assert len(list((tmp_path / "videos").iterdir())) == 2
+
+
+def test_an_agent_that_must_act_needs_a_legal_action():
+    class Stuck(Shifts):
+        stuck = "steady"
+
+        def infos(self):
+            infos = super().infos()
+            size = self.action_space(self.stuck).n
+            return infos | {self.stuck: {"action_mask": np.zeros(size)}} if self.time else infos
+
+    class Gone(Stuck):
+        stuck = "early"
+
+    class Waiting(Stuck):
+        stuck, agent_selection = "late", "steady"
+
+    with pytest.raises(InputError, match="mask of steady allows no action"):
+        loop_in(Stuck).sample(2)
+    assert [loop_in(make).sample(4).game_steps for make in (Gone, Waiting)] == [8, 8]
