@@ -58,6 +58,12 @@ class SoftPolicy(ExploringPolicy):
             mean = mean.addcmul(log_std.clamp(-20, 2).exp(), torch.randn_like(mean))
         return mean.tanh(), {}
 
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        """Return the actor's outputs. The critics belong to the learner, so there is no value."""
+        parameters = self(observations)
+        found = {"probabilities": parameters.softmax(-1)} if self.is_discrete else {}
+        return found | {"action_parameters": parameters}
+
 
 def squashed(parameters: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Return the tanh-Gaussian action for standard normal `noise`, and its log-probability."""

@@ -271,3 +271,10 @@ def test_a_new_actors_outputs_are_where_tanh_is_steep(run):
     torch.manual_seed(0)
     trial = make_trial("Pendulum-v1", run, model={"fcnet_hiddens": [16]})
     assert 0 < trial.make_policy(OBSERVED, BOX).network[1].weight.abs().max() < 0.1 / 16**0.5
+
+
+def test_inspecting_sac_gives_its_actors_outputs():
+    policy = make("SAC", spaces.Discrete(3)).policy
+    assert_close(policy.inspect(STATES, None)["probabilities"], policy.network(STATES).softmax(-1))
+    policy = make("SAC").policy
+    assert_close(policy.inspect(STATES, None), {"action_parameters": policy.network(STATES)})
