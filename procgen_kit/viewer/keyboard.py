@@ -20,7 +20,9 @@ _MEANINGS = {
     "dodgeball": _MOVE | {"D": "throw"},
     "fruitbot": _WALK | {"D": "fire a key"},
     "jumper": _WALK | {"UP": "jump"},
-    "ninja": _WALK | {"UP": "charge a jump"} | dict.fromkeys("DAWS", "throw"),
+    "ninja": _WALK
+    | {"UP": "charge a jump"}
+    | {"D": "throw ahead", "A": "throw high", "W": "throw up", "S": "throw low"},
     "plunder": _WALK | {"D": "fire"},
     "starpilot": _MOVE | {"D": "fire right", "A": "fire left"},
 }
