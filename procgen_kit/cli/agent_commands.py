@@ -18,6 +18,7 @@ def rollout(
     steps: flags.Steps = 0,
     seed: flags.RolloutSeed = None,
     config: flags.RolloutConfig = "{}",
+    device: flags.Device = None,
     json_file: flags.JsonFile = None,
     video_dir: flags.VideoDir = None,
     opponent: flags.Opponent = None,
@@ -37,7 +38,7 @@ def rollout(
     checkpoint = choose_checkpoint(path, file, local_dir, best)
     old = OldFlags(run, env, steps, out, save_info, use_shelve, track_progress)
     video_dir = video_dir or (Path("videos") if monitor else None)
-    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent, levels)
+    rollout(checkpoint, episodes, seed, config, json_file, video_dir, old, opponent, levels, device)
 
 
 def collect(
@@ -48,13 +49,15 @@ def collect(
     noise: flags.Noise = None,
     seed: flags.RolloutSeed = None,
     config: flags.RolloutConfig = "{}",
+    device: flags.Device = None,
 ) -> None:
     """Record a trained policy's play as a Minari data set."""
     from procgen_kit.cli.choice import choose_checkpoint
     from procgen_kit.cli.collect import collect
 
     checkpoint = choose_checkpoint(path, best=best)
-    raise typer.Exit(collect(checkpoint, episodes, out.expanduser(), noise or [0], seed, config))
+    status = collect(checkpoint, episodes, out.expanduser(), noise or [0], seed, config, device)
+    raise typer.Exit(status)
 
 
 def export(

@@ -10,6 +10,7 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import make_writable
+from procgen_kit.cli.device import chosen_device
 from procgen_kit.datasets.minari_files import (
     FORMAT_VERSION,
     LONGEST_EPISODE,
@@ -18,8 +19,9 @@ from procgen_kit.datasets.minari_files import (
 )
 from procgen_kit.datasets.recording import Recording
 from procgen_kit.datasets.trajectory import Trajectory
+from procgen_kit.environments.masks import MaskedSpace
 from procgen_kit.errors import InputError, RunError, collecting_notices, located
-from procgen_kit.evaluation.rollout import Rollout, best_device, rollout_trial
+from procgen_kit.evaluation.rollout import Rollout, rollout_trial
 from procgen_kit.experiment.yaml_text import parse_yaml
 from procgen_kit.interruption import Interrupted
 from procgen_kit.options import as_mapping
@@ -34,8 +36,10 @@ def collect(
     noises: Sequence[float],
     seed: int | None,
     config: str,
+    device_name: str | None = None,
 ) -> int:
     """Record episodes of the checkpoint's policy in `out`, and return the exit status."""
+    device = chosen_device(device_name, checkpoint)
     with located("--config"):
         changes = as_mapping(parse_yaml(config), "the value")
     if not all(map(math.isfinite, noises)):
@@ -79,9 +83,12 @@ def collect(
             checkpoint.weights(),
             episodes,
             derive_seed(seed, "collect"),  # Rollout with this seed is not to replay these levels.
-            best_device(),
+            device,
             wrap=lambda env: UntilSignal(env, *settings),
         )
+    if any(noises) and isinstance(game.env.observation_space, MaskedSpace):
+        game.env.close()
+        raise InputError("--noise: would take actions that this env's action masks forbid.")
     for text in notices:
         output.notice(text)
     make_writable(out, "--out")

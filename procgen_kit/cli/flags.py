@@ -63,6 +63,9 @@ Levels = Annotated[str | None, _text("0-199,512", "Instead: play each of these l
 Steps = Annotated[int, typer.Option(min=0, help="Instead: whole episodes up to this many steps.")]
 RolloutSeed = Annotated[int | None, typer.Option(min=0, help="Decides levels and actions.")]
 RolloutConfig = Annotated[str, _text("JSON", "Changes to explore, env_config or horizon.")]
+Device = Annotated[
+    str | None, _text("NAME", "Where the policy runs.  [default: cuda if there is one, or cpu]")
+]
 Noise = Annotated[
     list[float] | None,
     typer.Option(

@@ -11,6 +11,7 @@ from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.cli import output
 from procgen_kit.cli.destinations import check_file, make_writable
+from procgen_kit.cli.device import chosen_device
 from procgen_kit.compat.old_rollouts import TransitionRecorder
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.errors import InputError, collecting_notices, located
@@ -60,7 +61,9 @@ def rollout(
     old: OldFlags,
     opponent: str | None = None,
     level_ranges: str | None = None,
+    device_name: str | None = None,
 ) -> None:
+    device = chosen_device(device_name, checkpoint)
     with located("--config"):
         changes = as_mapping(parse_yaml(config), "the value")
     chosen = None
@@ -102,6 +105,7 @@ def rollout(
             all_levels=True,
             per_game=True,
             levels=chosen,
+            device=device,
         )
     for text in notices:
         output.notice(text)

@@ -102,12 +102,13 @@ class Rollout:
         *,
         per_game: bool = False,
         levels: Sequence[int] | None = None,
+        device: torch.device | None = None,
     ) -> "Rollout":
         """Play a checkpoint in its own env or in `env`, with `changes` to the config."""
         trial = rollout_trial(checkpoint, changes, env, all_levels)
         weights = checkpoint.weights()
         with located(checkpoint.folder):
-            device = best_device()
+            device = device or best_device()
             return cls(
                 trial, weights, episodes, seed, device, callbacks, per_game=per_game, levels=levels
             )

@@ -109,3 +109,14 @@ def test_evaluation_plays_held_out_levels_and_leaves_training_undisturbed(monkey
     assert all(outcome.level_seed >= 2 * 10**9 for outcome in played)
     assert section["train_test_gap"] == 5 - section["episode_reward_mean"]
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("command", [["rollout"], ["collect", "--out", "played"]])
+def test_the_device_can_be_chosen(command, tmp_path, cli, monkeypatch):
+    save(Loop(make_trial(**SMALL_PPO)), tmp_path / "checkpoint_1")
+    monkeypatch.chdir(tmp_path)
+    for module in ("cli.device", "evaluation.rollout"):  # A default on which nothing can be played.
+        monkeypatch.setattr(f"procgen_kit.{module}.best_device", lambda: torch.device("meta"))
+    arguments = *command, tmp_path / "checkpoint_1", "--episodes", 1, "--device"
+    assert "--device: cannot use the device 'gpu'" in cli(*arguments, "gpu", status=2).stderr
+    assert "Episode #0" in cli(*arguments, "cpu").stdout
