@@ -16,9 +16,10 @@ from procgen_kit.environments.masked_env import (
     MaskedEnv,
     legal_options,
     refuse_turn_based_task,
+    refuse_unread_masks,
     with_action_masks,
 )
-from procgen_kit.environments.masks import MASK_KEY, action_sizes, sample_legal
+from procgen_kit.environments.masks import action_sizes, sample_legal
 from procgen_kit.environments.one_env import raw_reset, raw_step
 from procgen_kit.environments.python_envs import EnvSlot, PythonEnvs
 from procgen_kit.environments.spaces import reward_shape, space_tree
@@ -193,11 +194,7 @@ class Inspection:
                     raise InputError(f"it should return a Step, not a {type(step).__name__}.")
                 judge_observation(env.observation_space, step.observations, rows.shape)
                 judge_outcome(*step[1:], rows.shape, reward_shape(env.observation_space))
-                if MASK_KEY in step.info and legal[0] is None and action_sizes(env.action_space):
-                    raise InputError(
-                        f'info["{MASK_KEY}"] is not read, as a vector env\'s reset has no info. Put'
-                        " the masks in the observations, or give the env an action_masks method."
-                    )
+                refuse_unread_masks(env, step.info)
             record(rows, *step[:4])
             taken[rows] += 1
             ages[rows] += 1

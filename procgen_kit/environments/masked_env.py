@@ -101,7 +101,23 @@ def with_action_masks(
             f"config.preprocessor would remove the observation's {MASK_KEY}. Give the mask in"
             f" `info` instead. {OPT_OUT}"
         )
-    return MaskedEnv(wrapped, read) if is_observed or read else wrapped
+    if is_observed or read:
+        return MaskedEnv(wrapped, read)
+    wrapped._meter.refuses_info_masks = is_discrete
+    return wrapped
+
+
+def refuse_unread_masks(env: VectorEnv, info: Mapping[str, Any]) -> None:
+    """Raise InputError if a step's `info` has action masks that `with_action_masks` cannot read."""
+    if (
+        env._meter.refuses_info_masks
+        and MASK_KEY in info
+        and any(mask is not None for mask in info[MASK_KEY])
+    ):
+        raise InputError(
+            f'info["{MASK_KEY}"] is not read, as a vector env\'s reset has no info. Put the masks'
+            f" in the observations, or give the env an action_masks method. {OPT_OUT}"
+        )
 
 
 def legal_options(env: gymnasium.Env[Any, Any], observation: Tree, info: Any) -> Any:

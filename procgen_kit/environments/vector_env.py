@@ -67,6 +67,8 @@ class Meter(StepCount):
         """Where they do: the game that each env is playing, as its index among the 16."""
         self.lost: set[int] = set()
         """The envs whose episode was lost to a fault."""
+        self.refuses_info_masks = False
+        """Whether action masks are wanted and none were found, so one in `info` would go unread."""
 
     def charge(self, rows: Rows) -> None:
         self.add(len(rows))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from procgen_kit.environments.conformity import conformed
+from procgen_kit.environments.masked_env import refuse_unread_masks
 from procgen_kit.environments.spaces import AgentSpace, reward_shape, zeros
 from procgen_kit.environments.vector_env import Rows, Step, VectorEnv
 from procgen_kit.environments.verdicts import judge_outcome
@@ -85,6 +86,7 @@ class EpisodeTracker:
         """Step these envs, and return the step and the envs whose episode has ended."""
         index = self._index(rows)
         step = self.env.step(actions, rows)
+        refuse_unread_masks(self.env, step.info)
         if self.env._meter.lost:
             step = self._cut_off_lost(step, rows)
         seen = conformed(self.env.observation_space, step.observations, rows.shape)

@@ -259,7 +259,7 @@ def test_a_pettingzoo_env_may_nest_a_mask_of_its_bits():
     assert seen["action_masks"].tolist() == [[False, False, True, True]]
 
 
-def test_check_env_refuses_masks_in_a_vector_envs_info():
+def test_masks_in_a_vector_envs_info_are_refused_unless_they_are_to_be_ignored():
     class Telling(Counting):
         def simulate(self, actions, rows):
             masks = np.ones((len(rows), 2), bool)
@@ -267,3 +267,15 @@ def test_check_env_refuses_masks_in_a_vector_envs_info():
 
     with pytest.raises(InputError, match="is not read"):
         Inspection(lambda seeds: Telling([3] * len(seeds))).run()
+    register_vector_env("telling")(lambda _, seeds: Telling([3] * len(seeds)))
+    with pytest.raises(InputError, match="is not read"):
+        Loop(make_trial("telling", **PPO)).sample(1)
+    ignoring = make_trial("telling", top={"action_masks": False}, **PPO)
+    assert Loop(ignoring).sample(1).game_steps == 4
+
+
+def test_collect_refuses_noise_that_would_take_illegal_actions(tmp_path, cli):
+    save(Loop(doors(**PPO)), tmp_path / "checkpoint_1")
+    arguments = "collect", tmp_path, "--episodes", 1, "--out", tmp_path / "doors"
+    assert "--noise" in cli(*arguments, "--noise", 1, status=2).stderr
+    assert "1 episodes, 5 steps" in cli(*arguments).stdout.replace("\n", "")
