@@ -51,6 +51,8 @@ class EnvActions(nn.Module):
         if isinstance(self.space, spaces.Box):
             low, high = self.space.low.astype(float), self.space.high.astype(float)
             unrounded = spaces.Box(low, high, dtype=np.float64)
+            unrounded.bounded_below = self.space.bounded_below  # A nominal bound gives no scale.
+            unrounded.bounded_above = self.space.bounded_above
             convert = action_converter(unrounded, config.model_copy(update={"clip_actions": False}))
             self.offset, one = convert(np.arange(2.0).repeat(self.space.low.size).reshape(2, -1))
             self.scale = one - self.offset

@@ -167,6 +167,7 @@ RECURRENT_Q = TINY | {"memory_size": 8, "hiddens": [8]}
     ("run", "config", "action_space", "mask", "memories"),
     [
         ("PPO", TINY, spaces.Box(np.float32([2, -9]), np.float32([4, 0])), None, 0),
+        ("PPO", TINY, spaces.Box(np.float32([-3e38, 2]), np.float32([3e38, 3e38])), None, 0),
         ("SAC", TINY, spaces.Box(2, 4, (1, 2)), None, 0),
         ("PPO", LSTM, spaces.Discrete(3, start=5), [1, 0, 1], 1),
         ("ACER", TINY, spaces.Discrete(3), [0, 0, 1], 0),
