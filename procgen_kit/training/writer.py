@@ -13,6 +13,7 @@ from procgen_kit.checkpoints.search import (
     best_checkpoint,
     best_folder,
     delete_checkpoint,
+    numbered,
     prune,
     prune_best,
 )
@@ -70,6 +71,8 @@ class RunWriter:
             self._files.write(result)
             self._last_result = result
             saved = self.save(source) if self._checkpoint_is_due(result) else None
+            if result["done"] and numbered(self._folder):  # Even without checkpoint_at_end.
+                self._save_best()
         if result["done"]:
             self.close()
         if saved or result["done"]:
@@ -84,12 +87,7 @@ class RunWriter:
         if is_new := not folder.exists():
             self._write_checkpoint(folder, result, source.snapshot(experiment.checkpoint_buffers))
             discard_donor_checkpoint(self._folder)
-        if self._best and (best := self._best.take_unsaved()):
-            place = best_folder(self._folder, best.result["training_iteration"])
-            if place.exists():  # From an attempt that was resumed before that iteration.
-                delete_checkpoint(place)
-            self._write_checkpoint(place, best.result, best.snapshot)
-            prune_best(self._folder, keep=place)
+        self._save_best()
         if experiment.keep_checkpoints_num:
             prune(self._folder, experiment.keep_checkpoints_num)
         self._saved_at = result["time_total_s"]
@@ -99,6 +97,14 @@ class RunWriter:
         files, self._files = self._files, None
         if files:
             files.close()
+
+    def _save_best(self) -> None:
+        if self._best and (best := self._best.take_unsaved()):
+            place = best_folder(self._folder, best.result["training_iteration"])
+            if place.exists():  # From an attempt that was resumed before that iteration.
+                delete_checkpoint(place)
+            self._write_checkpoint(place, best.result, best.snapshot)
+            prune_best(self._folder, keep=place)
 
     def _open_files(self) -> ResultFiles:
         iteration, timesteps = (
