@@ -24,7 +24,7 @@ from procgen_kit.learning.devices import IS_MODEL
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import registry
-from procgen_kit.plugins.objects import Objects, with_names
+from procgen_kit.plugins.objects import Objects, objects_of, with_names
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.seeding import derive_seed, fresh_seed, preserving_random_state
 from procgen_kit.trees import Tree, leaves, put, to_arrays, tree_map
@@ -164,6 +164,11 @@ class Agent:
                 raise InputError(f"observations: should be {example.dtype}, not {array.dtype}.")
             return torch.from_numpy(array.astype(example.dtype, order="C")).to(self.device)
 
+        is_tuple = isinstance(observations, tuple) and not isinstance(self._example, tuple)
+        if is_tuple and observations and isinstance(observations[-1], dict):
+            raise InputError(
+                "observations: this is all that `reset` or `step` returned. Pass its first item."
+            )
         if not isinstance(space := self.observation_space, MaskedSpace):
             return tree_map(convert, self._example, observations)
         if not isinstance(observations, Mapping) or observations.keys() != space.keys():
@@ -220,12 +225,13 @@ def load_agent(
     device = usable_device(device)
     checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
     checkpoint = best_of_run(checkpoint) if best else checkpoint
-    if not overrides:
-        require_plugin_files(checkpoint)
     experiment = checkpoint.description.experiment
     for key, value in with_names(overrides or {}, objects).items():
         experiment = with_value(experiment, tuple(key.split(".")), value)
+    objects = objects_of(checkpoint.folder, experiment, objects)
     registry.define(objects)
+    if not overrides:
+        require_plugin_files(checkpoint)
     with located(checkpoint.folder):
         trial = stored_trial(checkpoint.description.name, experiment)
         return Agent(trial, checkpoint.weights(), device, objects)

@@ -10,7 +10,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.loading.trials import load_trials, resolve_document
 from procgen_kit.plugins import registry
-from procgen_kit.plugins.objects import Objects, with_names
+from procgen_kit.plugins.objects import Objects, object_names, with_names
 
 
 def trial_from_python(
@@ -22,7 +22,7 @@ def trial_from_python(
     registry.ensure_workspace()
     objects: Objects = {}
     changes = [f"{k}={_as_json(v)}" for k, v in with_names(overrides, objects).items()]
-    seeds = [] if seed is None else [seed]
+    seeds = [] if seed is None else [json.loads(_as_json(seed))]
     if isinstance(experiment, Mapping):
         values = json.loads(_as_json(with_names(experiment, objects)))
         registry.define(objects)
@@ -38,7 +38,8 @@ def trial_from_python(
             f"a Trainer runs one trial, but this describes {len(trials)}. Choose one with"
             " `overrides`, or run the sweep with `procgen-kit train`."
         )
-    return trials[0], objects
+    named = {key: registry.require(*key) for key in object_names(trials[0].to_dict())}
+    return trials[0], objects | named
 
 
 def _as_json(value: Any) -> str:

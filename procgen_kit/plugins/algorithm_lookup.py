@@ -30,5 +30,6 @@ def find_algorithm(name: str) -> type[Algorithm[Any, Any]]:
             else error
         )
     if not (isinstance(plugin.factory, type) and issubclass(plugin.factory, Algorithm)):
-        raise InputError(f"'{name}' in {plugin.file} should subclass procgen_kit.api.Algorithm.")
+        place = f" in {plugin.file}" if plugin.file else ""
+        raise InputError(f"'{name}'{place} should subclass procgen_kit.api.Algorithm.")
     return plugin.factory

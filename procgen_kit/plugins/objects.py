@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from procgen_kit.environments.python_envs import PythonEnvs
@@ -12,6 +13,8 @@ from procgen_kit.plugins.registration import Kind, Plugin
 
 Objects = dict[tuple[Kind, str], Plugin]
 _KINDS: dict[str, Kind] = {"env": "envs", "run": "algorithms", "custom_model": "models"}
+_trained_with: dict[Path, Objects] = {}
+"""By the checkpoints and run directories that this process has written."""
 
 
 def with_names(values: Mapping[str, Any], objects: Objects) -> dict[str, Any]:
@@ -31,6 +34,32 @@ def with_names(values: Mapping[str, Any], objects: Objects) -> dict[str, Any]:
     return named
 
 
+def object_names(experiment: Mapping[str, Any]) -> list[tuple[Kind, str]]:
+    """Return the kind and the name of each plug-in that this experiment was given as an object."""
+    model = (experiment.get("config") or {}).get("model") or {}
+    values = {**experiment, "custom_model": model.get("custom_model")}
+    names = ((kind, str(values.get(key))) for key, kind in _KINDS.items())
+    return [(kind, name) for kind, name in names if name.startswith(registry.OBJECT_PREFIX)]
+
+
+def remember(folder: Path, objects: Objects) -> None:
+    """Note the objects that a checkpoint or a run directory was trained with."""
+    _trained_with[folder.resolve()] = objects
+
+
+def objects_of(checkpoint: Path, experiment: Mapping[str, Any], given: Objects) -> Objects:
+    """Return the objects that a checkpoint needs: those `given`, or else those that trained it.
+
+    A name alone does not identify an object, since every lambda has the same one.
+    """
+    folder = checkpoint.resolve()
+    objects = _trained_with.get(folder, _trained_with.get(folder.parent, {})) | given
+    for key in object_names(experiment):
+        if key not in objects:
+            raise registry.missing_object(*key)
+    return objects
+
+
 def _as_plugin(kind: Kind, key: str, source: Any) -> Plugin:
     if not callable(source) or (hasattr(source, "state_dict") and not isinstance(source, type)):
         raise InputError(
@@ -47,12 +76,20 @@ def _as_plugin(kind: Kind, key: str, source: Any) -> Plugin:
         if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
     ]
     at = 1 if kind == "models" else 0  # A model's first argument is the observation space.
+    by_keywords = _with_keywords(kind, source)
     if len(required) <= at:
-        return Plugin(name, _with_keywords(kind, source), AnyOptions)
+        return Plugin(name, by_keywords, AnyOptions)
     hint = inspect.signature(source, eval_str=True).parameters[required[at]].annotation
-    options = hint if isinstance(hint, type) and issubclass(hint, Options) else AnyOptions
-    is_one_env = kind == "envs" and len(required) == 1
-    return Plugin(name, vectorized(source) if is_one_env else source, options)
+    by_options = vectorized(source) if kind == "envs" and len(required) == 1 else source
+    if isinstance(hint, type) and issubclass(hint, Options):
+        return Plugin(name, by_options, hint)
+
+    def make(*arguments: Any) -> Any:
+        """Tell a required keyword, as in `Corridor(length)`, from an argument for all options."""
+        is_keyword = hint in (int, float, str, bool) or required[at] in arguments[at].model_dump()
+        return (by_keywords if is_keyword else by_options)(*arguments)
+
+    return Plugin(name, make, AnyOptions)
 
 
 def vectorized(factory: Callable[[Any], Any]) -> Callable[[Any, Sequence[int]], PythonEnvs]:

@@ -1,9 +1,10 @@
 """Names for algorithms, models and envs. A file is imported only when its name is wanted."""
 
+import contextlib
 import os
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,24 @@ def define(objects: Mapping[tuple[Kind, str], Plugin]) -> None:
     )
 
 
+@contextlib.contextmanager
+def preserving_objects() -> Iterator[None]:
+    """Give the objects' names their present meanings back when the block ends."""
+    before = dict(_objects)
+    try:
+        yield
+    finally:
+        define(before)
+
+
+def missing_object(kind: Kind, name: str) -> InputError:
+    return InputError(
+        f"'{name}' was given to a Trainer as a Python object, and a checkpoint holds no"
+        " code. In Python, pass it again in `overrides`. For the commands, register it in"
+        f" the workspace's {kind}/ and train under that name."
+    )
+
+
 def registered(kind: Kind, source: Any) -> Plugin | None:
     """Return the plug-in that a class or a function has been registered as, if any."""
     own = _loaded(kind).values()
@@ -62,11 +81,7 @@ def registered(kind: Kind, source: Any) -> Plugin | None:
 def find(kind: Kind, name: str) -> Plugin | None:
     if name.startswith(OBJECT_PREFIX):
         if (kind, name) not in _objects:
-            raise InputError(
-                f"'{name}' was given to a Trainer as a Python object, and a checkpoint holds no"
-                " code. In Python, pass it again in `overrides`. For the commands, register it in"
-                f" the workspace's {kind}/ and train under that name."
-            )
+            raise missing_object(kind, name)
         return _objects[kind, name]
     if (Origin.PROGRAM, kind, name) in entries:
         return _loaded(kind)[name]

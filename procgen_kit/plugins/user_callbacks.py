@@ -31,11 +31,29 @@ def load_callbacks() -> Callbacks:
         raise InputError(f"{file} fails to load: {describe(error)}") from None
     if not isinstance(callbacks, Callbacks):
         raise InputError(f"{file}: CustomCallbacks should subclass procgen_kit.api.Callbacks.")
-    for name in dir(callbacks):
-        if name.startswith("on_") and not hasattr(Callbacks, name):
-            raise InputError(f"{file}: no hook is called '{name}'.{suggest(name, HOOKS)}")
+    _require_known_hooks(callbacks, str(file))
     vars(callbacks)[_IS_LOADED] = True
     return callbacks
+
+
+def given_or_loaded(callbacks: object) -> Callbacks:
+    """Return the callbacks that a script handed over, checked, or for None the workspace's."""
+    if callbacks is None:
+        return load_callbacks()
+    if not isinstance(callbacks, Callbacks):
+        raise InputError(
+            "callbacks: should be one instance of a subclass of procgen_kit.api.Callbacks, such as"
+            f" MyCallbacks(), but is {callbacks!r:.60}."
+        )
+    _require_known_hooks(callbacks, "callbacks")
+    return callbacks
+
+
+def _require_known_hooks(callbacks: Callbacks, place: str) -> None:
+    for name in dir(callbacks):
+        is_method = name.startswith("on_") and callable(getattr(callbacks, name))
+        if is_method and not hasattr(Callbacks, name):
+            raise InputError(f"{place}: no hook is called '{name}'.{suggest(name, HOOKS)}")
 
 
 def for_evaluation(callbacks: Callbacks) -> Callbacks:

@@ -141,7 +141,10 @@ class RunFolder:
             if try_lock(self.path, stack):
                 return
             time.sleep(0.05)
-        raise InputError(f"{self.path} is in use by a run that is still going.")
+        raise InputError(
+            f"{self.path} is in use by a run that is still going. A Trainer holds its run directory"
+            " until it is closed."
+        )
 
     def is_in_use(self) -> bool:
         with ExitStack() as stack:

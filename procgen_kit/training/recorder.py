@@ -19,6 +19,7 @@ from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened, merged
+from procgen_kit.plugins.registry import preserving_objects
 from procgen_kit.plugins.user_callbacks import for_evaluation
 from procgen_kit.runs.repair import clear_the_way
 from procgen_kit.runs.result_files import plain
@@ -183,7 +184,11 @@ class Recorder:
         """Call a hook that may play the agent, without disturbing training's random numbers."""
         if overrides(self._callbacks, hook):
             interruption.allow_seconds(math.inf)
-            with preserving_random_state(), contextlib.suppress(interruption.Interrupted):
+            with (
+                preserving_random_state(),
+                preserving_objects(),
+                contextlib.suppress(interruption.Interrupted),
+            ):
                 getattr(self._callbacks, hook)(trainer=self.trainer, **copy.deepcopy(arguments))
 
     def _after_callbacks(self, result: dict[str, Any]) -> dict[str, Any]:

@@ -22,11 +22,12 @@ from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.loading.from_python import trial_from_python
 from procgen_kit.loading.stored import adopted, stored_trial
 from procgen_kit.plugins import registry
-from procgen_kit.plugins.objects import Objects, with_names
-from procgen_kit.plugins.user_callbacks import load_callbacks
+from procgen_kit.plugins.objects import Objects, objects_of, remember, with_names
+from procgen_kit.plugins.user_callbacks import given_or_loaded, load_callbacks
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs
 from procgen_kit.runs.restore import plan_restore
+from procgen_kit.runs.result_files import writing_to
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.seeding import fresh_seed
@@ -61,6 +62,8 @@ class Trainer:
     """Where results and checkpoints go, if anywhere."""
     _resources: contextlib.ExitStack
     _is_intact: bool
+    _catches_signals = False
+    """False where the command, or a call further out, catches them."""
 
     def __init__(
         self,
@@ -81,7 +84,9 @@ class Trainer:
         project = wandb_project(wandb)
         root = None if local_dir is None else os.fspath(local_dir)
         destination = Destination(root, upload_dir, resume, False)
+        self._catches_signals = True
         with self._setting_up(objects):
+            callbacks = given_or_loaded(callbacks)
             machine = this_machine()
             cpu.configure(cpu.thread_counts()[0] or min(cpu.threads(), machine.cpus))
             (trial,) = prepare([requested], machine)
@@ -90,7 +95,7 @@ class Trainer:
             own = requested.experiment
             if local_dir or upload_dir or own.local_dir or own.upload_dir:
                 self._tracker = Tracker([], print_notice, mlflow=False, wandb=project)
-                self._start_run(requested, trial, destination, callbacks or load_callbacks())
+                self._start_run(requested, trial, destination, callbacks)
             elif wandb:
                 raise InputError("wandb: needs a local_dir, since it copies the run directory.")
             elif resume:
@@ -98,7 +103,7 @@ class Trainer:
             else:
                 if project:
                     print_notice("W&B gets nothing from a Trainer that has no local_dir.")
-                self._start_in_memory(requested, trial, callbacks or load_callbacks())
+                self._start_in_memory(requested, trial, callbacks)
 
     @classmethod
     def restore(
@@ -114,8 +119,9 @@ class Trainer:
         registry.ensure_workspace()
         checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
         with_names(overrides or {}, objects)
-        registry.define(objects)
-        stored = stored_trial(checkpoint.description.name, checkpoint.description.experiment)
+        experiment = checkpoint.description.experiment
+        registry.define(objects_of(checkpoint.folder, experiment, objects))
+        stored = stored_trial(checkpoint.description.name, experiment)
         alone = {"restore": checkpoint.folder, "scheduler": None}
         values = (
             stored.for_given_weights().to_dict() | alone | {"local_dir": None, "upload_dir": None}
@@ -161,19 +167,26 @@ class Trainer:
         return self._is_finished or bool(reached(self.loop.trial.stop, self._recorder.last_result))
 
     def step(self) -> dict[str, Any]:
-        """Sample and learn for one iteration, and return its result: a line of result.json."""
+        """Sample and learn for one iteration, and return its result: a line of result.json.
+
+        Signals are handled as in `train`.
+        """
         if self.done:
             raise RunError("this run has reached its `stop`. Raise that to train more.")
-        self._track("RUNNING")
-        try:
-            with self._running():
-                result = self.loop.step()
-        except Exception:
-            self._track("FAILED")
-            raise
-        if self.run_dir:
-            self._tracker.note_result(self.run_dir, result)
-        self._is_finished = result["stop_reason"] not in (None, INTERRUPTED)
+        self._require_open()
+        with self._deferring_signals():
+            self._track("RUNNING")
+            self._is_intact = False  # A failed update must not be checkpointed.
+            try:
+                with self._running():
+                    result = self.loop.step()
+            except Exception:
+                self._track("FAILED")
+                raise
+            self._is_intact = True
+            if self.run_dir:
+                self._tracker.note_result(self.run_dir, result)
+            self._is_finished = result["stop_reason"] not in (None, INTERRUPTED)
         return result
 
     def train(self) -> dict[str, Any]:
@@ -182,14 +195,9 @@ class Trainer:
         SIGINT or SIGTERM ends the iteration early and checkpoints the run directory. The signal
         then takes its usual course, so Ctrl-C raises `KeyboardInterrupt`. Call it again to go on.
         """
-        try:
-            with Signals(interruption.request) as signals:
-                while not self.done and not self.step()["done"]:
-                    pass
-        finally:
-            interruption.withdraw()
-        if signals.received:
-            signal.raise_signal(signals.received)
+        with self._deferring_signals():
+            while not self.done and not self.step()["done"]:
+                pass
         return dict(self._recorder.last_result)
 
     def save(self, folder: PathLike) -> Path:
@@ -202,17 +210,19 @@ class Trainer:
         name = f"checkpoint_{recorder.iteration:06d}"
         if parent.is_dir() and any(earlier.name >= name for earlier in numbered(parent)):
             parent /= f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-        parent.mkdir(parents=True, exist_ok=True)
         result = {"training_iteration": 0, "timesteps_total": 0} | recorder.last_result
-        with self._running():
+        with self._running(), writing_to(parent):
+            parent.mkdir(parents=True, exist_ok=True)
             snapshot = self.loop.snapshot(trial.experiment.checkpoint_buffers)
             write_checkpoint(parent / name, trial.name, trial.to_dict(), result, snapshot)
+        remember(parent / name, self._objects)
         return parent / name
 
     def checkpoint(self) -> None:
         """Checkpoint the run directory now, unless the latest iteration has a checkpoint."""
         if self._is_running:
             raise RunError("a callback cannot checkpoint the run directory. Call `save` instead.")
+        self._require_open()
         with self._running():
             self._recorder.checkpoint(self.loop)
 
@@ -222,11 +232,13 @@ class Trainer:
 
     def close(self) -> None:
         """Checkpoint an unfinished run directory, and release it and the envs."""
+        if self._is_closed:
+            return
         with self._resources:
+            self._resources.callback(setattr, self, "_is_closed", True)
             if self._is_intact and not self.done and (writer := self._recorder.writer):
                 self.checkpoint()
                 writer.upload(is_last=True)
-            self._is_intact = False
 
     def __enter__(self) -> Self:
         return self
@@ -242,10 +254,36 @@ class Trainer:
         if self.run_dir:
             self._tracker.note(self.run_dir, status)
 
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise RunError(
+                "this Trainer is closed. Go on with resume=True, or with `Trainer.restore` from"
+                " what `save` writes."
+            )
+
+    @contextlib.contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """End the iteration early on a signal, checkpoint, and then raise the signal again."""
+        if not self._catches_signals:
+            yield
+            return
+        self._catches_signals = False
+        try:
+            with Signals(interruption.request) as signals:
+                yield
+                if signals.received and not self.done:  # It may have come as the iteration ended.
+                    self.checkpoint()
+        finally:
+            self._catches_signals = True
+            interruption.withdraw()
+        if signals.received:
+            signal.raise_signal(signals.received)
+
     @contextlib.contextmanager
     def _setting_up(self, objects: Objects) -> Iterator[None]:
         self._objects, self._state = objects, ProcessState(objects)
         self._is_finished, self._is_running, self._is_intact = False, False, True
+        self._is_closed = False
         self._tracker = Tracker([], print_notice, mlflow=False)
         with contextlib.ExitStack() as self._resources, self._state.active():
             yield
@@ -254,22 +292,23 @@ class Trainer:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """Count only this time as the trial's, and never checkpoint after a failed update."""
+        """Count only this time as the trial's, and put its process state in force."""
         if self._is_running:  # A callback is calling.
             yield
             return
         self._recorder.discount(time.monotonic() - self._idle_since)
-        was_intact, self._is_intact, self._is_running = self._is_intact, False, True
+        self._is_running = True
         try:
             with self._state.active():
                 yield
-            self._is_intact = was_intact
         finally:
             self._idle_since, self._is_running = time.monotonic(), False
 
     def _start(self, loop: TrainingLoop, folder: Path | None) -> None:
         self.loop, self.run_dir, loop.recorder.trainer = loop, folder, self
         self._resources.callback(loop.runners.close)
+        if folder:
+            remember(folder, self._objects)
         if loop.recorder.writer:
             self._resources.callback(loop.recorder.writer.close)
             self._resources.callback(audit.join, None)

@@ -268,3 +268,116 @@ def test_callbacks_have_the_trainer_in_hand_and_do_not_change_training(tmp_path)
     assert_same(weights(trainer), weights(unwatched))
     saved = Checkpoint.open(tmp_path / "mine/checkpoint_000004")
     assert saved.description.result["timesteps_total"] == 1024
+
+
+def test_a_checkpoint_is_loaded_with_its_own_objects_and_never_with_namesakes(tmp_path):
+    def make(length, **options):
+        return pk.Trainer(
+            small(evaluation_interval=1) | {"env": lambda: Corridor(length)}, **options
+        )
+
+    def length_of(path, **options):
+        return pk.evaluate(pk.load_agent(path, **options), 1).episodes[0]["length"]
+
+    class Loading(Callbacks):
+        def on_training_start(self, **kwargs):
+            pk.load_agent(path)
+
+    path = make(4).save(tmp_path / "saved")
+    restored = pk.Trainer.restore(path)
+    with make(2, local_dir=tmp_path / "runs", callbacks=Loading()) as other:
+        assert other.step()["episode_len_mean"] == 2
+    assert restored.step()["episode_len_mean"] == 4
+    assert (length_of(other.run_dir), length_of(path)) == (2, 4)
+    moved = path.rename(tmp_path / "from_another_process")
+    for load in (pk.load_agent, pk.Trainer.restore):
+        with pytest.raises(InputError, match="pass it again in `overrides`"):
+            load(moved)
+    assert length_of(moved, overrides={"env": lambda: Corridor(3)}) == 3
+
+
+def test_a_required_argument_is_given_its_option():
+    def annotated(length: int):
+        return Corridor(length)
+
+    model = {"custom_model": lambda space, width: TinyNet(space, width)}
+    given = small(env_config={"length": 3}, model=model | {"custom_model_config": {"width": 5}})
+    trainer = pk.Trainer(given | {"env": lambda length: Corridor(length)}, seed=np.int64(3))
+    assert trainer.step()["episode_len_mean"] == 3
+    assert trainer.agent.inspect(np.zeros((1, 1))).features.shape == (1, 5)
+    with pytest.raises(InputError, match=r"missing .* 'length'"):
+        pk.Trainer(small() | {"env": annotated})
+
+
+def test_callbacks_that_would_never_be_called_are_refused():
+    class Misspelled(Callbacks):
+        def on_train_results(self, **kwargs): ...
+
+    with pytest.raises(InputError, match="Did you mean 'on_train_result'"):
+        pk.Trainer(small(), callbacks=Misspelled())
+    with pytest.raises(InputError, match="should be one instance"):
+        pk.Trainer(small(), callbacks=Callbacks)
+
+
+def test_a_closed_trainer_writes_no_more_to_its_run_directory(tmp_path):
+    with pk.Trainer(small(), local_dir=tmp_path) as trainer:
+        trainer.step()
+    for method in (trainer.step, trainer.train, trainer.checkpoint):
+        with pytest.raises(RunError, match="is closed"):
+            method()
+    trainer.close()
+    assert len(results(tmp_path)) == 1
+
+
+def test_ctrl_c_in_a_single_step_checkpoints_too(tmp_path):
+    class Interrupted(PPO):
+        def learn(self, batch):
+            if self.timesteps >= 256:
+                os.kill(os.getpid(), signal.SIGINT)
+            return super().learn(batch)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pk.Trainer(small() | {"run": Interrupted}, local_dir=tmp_path) as trainer:
+            trainer.step()
+            with pytest.raises(KeyboardInterrupt):
+                trainer.step()
+            assert (trainer.run_dir / "checkpoint_000002").is_dir()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_closing_checkpoints_unless_the_last_update_failed(tmp_path, goes_on):
+    failures = []
+
+    class Failing(PPO):
+        def learn(self, batch):
+            if failures:
+                raise failures.pop()
+            return super().learn(batch)
+
+    (tmp_path / "file").touch()
+    with pk.Trainer(small() | {"run": Failing}, local_dir=tmp_path / "runs") as trainer:
+        trainer.step()
+        failures.append(ZeroDivisionError())
+        with pytest.raises(ZeroDivisionError):
+            trainer.step()
+        if goes_on:
+            trainer.step()
+            with pytest.raises((InputError, RunError), match="file"):
+                trainer.save(tmp_path / "file")
+    assert len(list(trainer.run_dir.glob("checkpoint_*"))) == goes_on
+
+
+def test_the_best_weights_are_kept_when_they_come_after_the_last_checkpoint(tmp_path):
+    given = small(768, evaluation_interval=3) | {"checkpoint_freq": 2, "checkpoint_at_end": False}
+    with pk.Trainer(given, local_dir=tmp_path) as trainer:
+        trainer.train()
+    assert_same(pk.load_agent(tmp_path, best=True).weights(), weights(trainer))
+
+
+def test_an_agent_says_so_when_it_is_given_all_that_reset_returns():
+    agent = pk.Trainer(small()).agent
+    with pytest.raises(InputError, match="Pass its first item"):
+        agent.act(agent.make_env(2).reset())
