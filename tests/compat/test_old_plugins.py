@@ -145,6 +145,7 @@ def fork(tmp_path_factory):
     return folder, kit("train", *flags, cwd=folder), flags
 
 
+@pytest.mark.ray
 def test_old_plug_ins_train_within_a_budget_of_game_steps(fork):
     folder, process, _ = fork
     rows = results(folder / "out/old")
@@ -156,6 +157,7 @@ def test_old_plug_ins_train_within_a_budget_of_game_steps(fork):
     assert "no longer have any effect: --torch, --ray-memory" in process.stderr
 
 
+@pytest.mark.ray
 def test_old_rollout_flags_and_path(fork):
     folder = fork[0]
     checkpoint = newest_checkpoint(folder / "out")
@@ -183,6 +185,7 @@ def test_old_rollout_flags_and_path(fork):
     assert any(folder.glob("videos/*.mp4"))
 
 
+@pytest.mark.ray
 def test_restore_carries_on_in_a_new_run(fork):
     folder, _, flags = fork
     more = [
@@ -205,6 +208,7 @@ def test_restore_carries_on_in_a_new_run(fork):
         (["--run", "PPO", "--set", "config.model.custom_model=in_tf"], "port-a-tensorflow-model"),
     ],
 )
+@pytest.mark.ray
 def test_what_cannot_carry_over_points_to_a_port(fork, flags, anchor, cli):
     use_workspace(fork[0])
     process = cli("train", "--env", "procgen_env_wrapper", *flags, status=2)

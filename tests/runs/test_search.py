@@ -110,6 +110,7 @@ def test_asha_judges_a_trial_by_its_mean_normalised_return(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_asha_prunes_a_search_under_tune(tmp_path):
     """The metric is the time of day, so the later trial loses."""
     (tmp_path / "callbacks.py").write_text(CALLBACKS)
