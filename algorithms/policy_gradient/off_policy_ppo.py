@@ -61,6 +61,9 @@ class ReplayedPolicy(ExploringPolicy):
     def act(self, observations: Tree, explore: bool) -> tuple[Tree, dict[str, Tree]]:
         return self.network.act(observations, explore)
 
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        return self.network.inspect(observations, state)
+
 
 @register_algorithm("OffPolicyPPO")
 class OffPolicyPPO(OffPolicyAlgorithm[OffPolicyPPOConfig, ReplayedPolicy]):

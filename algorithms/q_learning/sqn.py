@@ -61,6 +61,10 @@ class SoftQPolicy(ExploringPolicy):
             logits = self.masking.logits(torch.zeros_like(logits), observations)
         return self.distribution.sample(logits), {}
 
+    def inspect(self, observations: Tree, state: Tree) -> dict[str, Tensor]:
+        logits = self(observations)
+        return {"action_parameters": logits, "probabilities": logits.softmax(-1)}
+
 
 def soft_value(q: Tensor, alpha: Tensor) -> Tensor:
     """The softmax policy's mean Q, plus `alpha` times its entropy."""

@@ -199,7 +199,9 @@ class Agent:
 def usable_device(name: str | torch.device) -> torch.device:
     """Return this torch device, or raise InputError if the machine has no such device."""
     try:
-        return torch.zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # A device such as `meta` holds no data.
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"cannot use the device '{name}': {cause}") from None

@@ -7,6 +7,7 @@ from typing import Any
 
 from procgen_kit.environments.python_envs import PythonEnvs
 from procgen_kit.errors import InputError
+from procgen_kit.learning.encoders import image_model
 from procgen_kit.options import AnyOptions, Options
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.registration import Kind, Plugin
@@ -101,4 +102,8 @@ def _with_keywords(kind: Kind, source: Any) -> Callable[..., Any]:
     """Pass the keys of `env_config` or `custom_model_config` as keyword arguments."""
     if kind == "envs":
         return vectorized(lambda options: source(**options.model_dump()))
-    return lambda space, options: source(space, **options.model_dump())
+
+    def make(space: Any, options: Any) -> Any:
+        return source(space, **options.model_dump())
+
+    return image_model(make) if "is_image_model" in getattr(source, "__dict__", ()) else make

@@ -381,3 +381,11 @@ def test_an_agent_says_so_when_it_is_given_all_that_reset_returns():
     agent = pk.Trainer(small()).agent
     with pytest.raises(InputError, match="Pass its first item"):
         agent.act(agent.make_env(2).reset())
+
+
+@pytest.mark.parametrize("run", ["SQN", "ACER", "OffPolicyPPO"])
+def test_a_stochastic_policy_shows_the_probabilities_that_it_acts_by(run):
+    agent = pk.Trainer(experiment(run=run)).agent
+    observations = np.random.default_rng(0).normal(size=(9, 4))
+    chosen = agent.act(observations, deterministic=True)
+    assert chosen.tolist() == agent.inspect(observations).probabilities.argmax(1).tolist()
