@@ -45,7 +45,8 @@ def with_parts(seed):
     algorithm.others = {"own": nn.Linear(1, 1), "same": algorithm.head}
     algorithm.optimizers = [Optimizer(algorithm.head, algorithm.config)]
     algorithm.scale, algorithm.rows, algorithm.seen = torch.randn(2), torch.randn(seed), [seed]
-    algorithm.saved_attributes += ("scale", "rows", "seen")
+    algorithm.scale, algorithm.pickled = nn.Parameter(algorithm.scale), [nn.Linear(1, 1)]
+    algorithm.saved_attributes += ("scale", "rows", "seen", "pickled")
     algorithm.buffer_attributes = ("seen",)
     return algorithm
 
@@ -54,7 +55,7 @@ def test_each_part_is_saved_once_and_a_tensor_is_restored_in_place():
     original, restored = with_parts(1), with_parts(2)
     state, scale = original._state(), restored.scale
     assert {"head", "others.own", "optimizers.0"} <= state.keys()
-    assert not {"policy", "others.same", "seen"} & state.keys()
+    assert not {"policy", "others.same", "seen", "pickled.0"} & state.keys()
     restored._restore(state | original._buffers())
     assert (restored.scale is scale, restored.seen) == (True, [1])
     found, expected = (

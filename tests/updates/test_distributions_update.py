@@ -48,6 +48,7 @@ def test_each_quantity_is_the_sum_over_independent_components(space, sizes):
     assert (ours.width, ours.deviations) == ((sum(sizes), 0) if sizes else (6, 3))
     old, new = torch.randn(2, 5, 7, ours.width)
     before, after, actions = components(old, sizes), components(new, sizes), ours.sample(old)
+    assert_close(ours.entropy(old[0]), ours.entropy(old)[0])
     taken = zip(before, actions.view(5, 7, -1).unbind(-1), strict=True)
     assert_close(ours.log_prob(old, actions), sum(part.log_prob(each) for part, each in taken))
     assert_close(ours.entropy(old), sum(part.entropy() for part in before))
@@ -113,4 +114,12 @@ def test_illegal_q_values_are_minus_infinity_unless_a_branch_has_no_other():
         [[1, 2, 6], [3, 4, 5]],
     ]
     assert masking.q_values(q, {"action_mask": masks}).tolist() == [expected] * 2
+    assert masking.q_values(q[0], {"action_mask": masks[0]}).tolist() == expected
     assert Masking(VECTORS).q_values(q, None) is q
+
+
+def test_a_mask_may_have_a_row_for_each_component():
+    observed = spaces.Dict(action_mask=spaces.MultiBinary((2, 2)))
+    masking = Masking(MaskedSpace(observed, spaces.MultiDiscrete([2, 2])))
+    logits = masking.logits(torch.zeros(1, 4), {"action_mask": torch.eye(2)[None]})
+    assert logits.softmax(-1).tolist() == [[0.5, 0, 0, 0.5]]

@@ -12,7 +12,14 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from procgen_kit.api import ActorCritic, ResidualBlock, Task, dense_layers, xavier_init
+from procgen_kit.api import (
+    ActorCritic,
+    LearningConfig,
+    ResidualBlock,
+    Task,
+    dense_layers,
+    xavier_init,
+)
 from procgen_kit.learning.encoders import ChannelsLast, encoder_per_image, image_model
 
 
@@ -84,6 +91,12 @@ def test_acting_records_the_tempered_distribution_and_without_exploring_takes_it
     assert net.initial_state(torch.arange(2)) is None
 
 
+def test_an_algorithm_without_a_temperature_acts_by_its_own_logits():
+    net = ActorCritic(LearningConfig(), Task(VECTORS, CHOICES, lambda *_: nn.Linear(2, 4)))
+    seen = torch.randn(5, 2)
+    assert_close(net.act(seen, True)[1]["action_parameters"], net(seen)[0])
+
+
 def test_a_sequence_forgets_after_each_end_within_it_and_starts_from_its_recorded_state():
     algorithm, net = build("PPO", model=MODEL | {"use_lstm": True, "lstm_cell_size": 3})
     batch = make_batch(algorithm)
@@ -145,6 +158,20 @@ def test_an_image_model_gets_channels_last_and_floats_up_to_255_scaled(shape, hi
     assert_close(encoder(images).float(), expected / divisor)
     assert given == [spaces.Box(0, high // divisor, (8, 9, 3), dtype)]
     assert make.is_image_model
+
+
+def test_stacked_frames_become_channels_with_the_widest_of_their_bounds():
+    high = np.float32([2, 3])[:, None, None, None] * np.ones((2, 8, 9, 3), np.float32)
+    given = []
+    encoder_per_image(spaces.Box(-high, high), lambda part: given.append(part) or Mean(), None)
+    assert given == [spaces.Box(-3, 3, (8, 9, 6))]
+
+
+def test_a_model_of_images_that_need_no_change_is_not_wrapped():
+    model = Mean()
+    assert (
+        encoder_per_image(spaces.Box(0, 255, (8, 9, 3), np.uint8), lambda _: model, None) is model
+    )
 
 
 class Joined(nn.Module):
