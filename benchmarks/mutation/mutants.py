@@ -5,6 +5,7 @@ import copy
 import difflib
 import hashlib
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,13 @@ class Mutant:
         return "\n".join(f"  {line[0]} {line[1:].strip()}" for line in changed)
 
     def apply(self, module: ModuleType, functions: list[FunctionType]) -> None:
-        """Rebind the constant in `module`, or replace the code of the `functions` of this name."""
+        """Rebind the constant wherever it was imported, or replace the code of the `functions`."""
         if self.is_constant:
+            importers = {name: holders(module, name) for name in self.name.split(", ")}
             exec(self.mutated, vars(module))
+            for name, modules in importers.items():
+                for each in modules:
+                    setattr(each, name, getattr(module, name))
         for function in functions:
             function.__code__ = self._compiled(function.__code__)
 
@@ -73,6 +78,14 @@ class Mutant:
         for name in self.name.split(".")[-2:]:
             code = next(c for c in code.co_consts if getattr(c, "co_name", None) == name)
         return code
+
+
+def holders(module: ModuleType, name: str) -> list[ModuleType]:
+    """Return `module`, and each loaded module that has imported this constant from it."""
+    if name.startswith("_"):
+        return [module]
+    value, loaded = getattr(module, name), list(sys.modules.values())
+    return [each for each in loaded if getattr(each, "__dict__", {}).get(name) is value]
 
 
 def mutants_of(file: Path) -> list[Mutant]:

@@ -17,7 +17,7 @@ import coverage
 import psutil
 import pytest
 
-from benchmarks.mutation.mutants import Mutant, mutants_of
+from benchmarks.mutation.mutants import Mutant, holders, mutants_of
 
 _KILLED = "killed"
 _FAILED, _BROKEN = 10, 11
@@ -88,6 +88,8 @@ class MutationRun:
                 if (survived := verdicts.get(mutant.key, [])) == _KILLED:
                     continue
                 covering = {test for line in mutant.reached_by for test in tests_at.get(line, ())}
+                if mutant.is_constant:
+                    covering |= self._users_elsewhere(mutant)
                 # First the tests that spend the largest share of their lines in this file.
                 ranked = sorted(covering, key=lambda t: (-lines_run[t] / self._sizes[t], t))
                 recent = [test for test in killers if test in covering]
@@ -110,6 +112,18 @@ class MutationRun:
             config.cache.set(f"mutation/{name}", verdicts)
         killed = sum(verdicts[mutant.key] == _KILLED for mutant in mutants)
         self.scores[name] = killed, len(mutants)
+
+    def _users_elsewhere(self, constant: Mutant) -> set[str]:
+        """Return the tests that run a line of another file that uses the imported constant."""
+        module, tests = _module_at(constant.file), set[str]()
+        for name in constant.name.split(", ") if module else ():
+            files = {vars(each).get("__file__") for each in holders(module, name)}
+            for file in self._coverage.measured_files().intersection(files - {str(constant.file)}):
+                lines = Path(file).read_text().splitlines()
+                for line, contexts in self._coverage.contexts_by_lineno(file).items():
+                    if name in lines[line - 1]:
+                        tests.update(contexts)
+        return tests
 
     def _version(self, test: str) -> str:
         return hashlib.sha1(test.encode() + _digest(self._items[test].path)).hexdigest()[:12]
@@ -166,4 +180,4 @@ def _digest(test_file: Path) -> bytes:
 @functools.cache
 def _module_at(file: Path) -> Any:
     modules = (each for each in list(sys.modules.values()) if hasattr(each, "__dict__"))
-    return next(module for module in modules if vars(module).get("__file__") == str(file))
+    return next((each for each in modules if vars(each).get("__file__") == str(file)), None)
