@@ -13,7 +13,7 @@ from procgen_kit import cpu, interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint, Snapshot, write_checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint, numbered
 from procgen_kit.environments import audit
-from procgen_kit.errors import InputError, RunError, print_notice
+from procgen_kit.errors import InputError, RunError, print_notice, report
 from procgen_kit.evaluation.agent import Agent
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
@@ -24,7 +24,7 @@ from procgen_kit.loading.stored import adopted, stored_trial
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.objects import Objects, objects_of, remember, with_names
 from procgen_kit.plugins.user_callbacks import given_or_loaded, load_callbacks
-from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.folder import ERROR, Destination
 from procgen_kit.runs.planning import plan_runs
 from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runs.result_files import writing_to
@@ -62,6 +62,8 @@ class Trainer:
     """Where results and checkpoints go, if anywhere."""
     _resources: contextlib.ExitStack
     _is_intact: bool
+    _error_file: Path | None = None
+    """None where there is no run directory, or the command records its failure."""
     _catches_signals = False
     """False where the command, or a call further out, catches them."""
 
@@ -176,11 +178,16 @@ class Trainer:
         self._require_open()
         with self._deferring_signals():
             self._track("RUNNING")
+            if self._error_file and not self._is_intact:
+                self._error_file.unlink(missing_ok=True)
             self._is_intact = False  # A failed update must not be checkpointed.
             try:
                 with self._running():
                     result = self.loop.step()
-            except Exception:
+            except Exception as error:
+                if self._error_file:
+                    with contextlib.suppress(OSError):
+                        self._error_file.write_text(report(error) + "\n")
                 self._track("FAILED")
                 raise
             self._is_intact = True
@@ -319,6 +326,7 @@ class Trainer:
         (run,) = plan_runs([requested], [trial], destination, print_notice, self._resources)
         self._resources.callback(self._tracker.close, is_in_a_hurry=False)
         self._tracker.add([run])
+        self._error_file = run.folder / ERROR
         if run.is_finished:
             if not run.resumes:
                 raise InputError(f"{run.folder} has finished, and has no checkpoint to load.")

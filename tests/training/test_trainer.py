@@ -363,11 +363,13 @@ def test_closing_checkpoints_unless_the_last_update_failed(tmp_path, goes_on):
         failures.append(ZeroDivisionError())
         with pytest.raises(ZeroDivisionError):
             trainer.step()
+        assert "ZeroDivisionError" in (trainer.run_dir / "error.txt").read_text()
         if goes_on:
             trainer.step()
             with pytest.raises((InputError, RunError), match="file"):
                 trainer.save(tmp_path / "file")
     assert len(list(trainer.run_dir.glob("checkpoint_*"))) == goes_on
+    assert (trainer.run_dir / "error.txt").exists() != goes_on
 
 
 def test_the_best_weights_are_kept_when_they_come_after_the_last_checkpoint(tmp_path):
