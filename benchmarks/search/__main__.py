@@ -35,7 +35,14 @@ def train(name: str, experiment: dict[str, Any], local_dir: Path, cpus: int) -> 
     file = local_dir / f"{name}.yaml"
     file.write_text(dump_yaml({name: experiment}))
     command = [sys.executable, "-m", "procgen_kit", "train", "-f", str(file), "--resume"]
-    command += ["--local-dir", str(local_dir), "--no-mlflow", "--ray-num-cpus", str(cpus)]
+    command += [
+        "--local-dir",
+        str(local_dir),
+        "--no-mlflow",
+        "--in-process",
+        "--ray-num-cpus",
+        str(cpus),
+    ]
     subprocess.run(command, cwd=WORKSPACE, check=True)
     (record,) = (local_dir / name).glob("*/run.json")
     return pandas.DataFrame(read_results(record.parent))

@@ -149,7 +149,7 @@ def squares(network, inputs):
 
 def around(*layers):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), *layers, nn.Linear(8, 1))
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), *copy.deepcopy(layers), nn.Linear(8, 1))
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_an_ordinary_model_is_split_among_threads(layers, threads, monkeypatch):
         return module(samples).mean(), {}
 
     monkeypatch.setattr(cpu, "_threads", 2)
-    network = nn.Sequential(nn.Conv2d(3, 16, 3), *layers, nn.ReLU())
+    network = nn.Sequential(nn.Conv2d(3, 16, 3), *copy.deepcopy(layers), nn.ReLU())
     planner = Planner(network, list(network.parameters()), LearningConfig())
     planner.begin_step(loss, torch.rand(16, 3, 64, 64), torch.arange(512) % 16)
     assert planner.plan(512).threads == threads
