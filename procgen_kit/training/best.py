@@ -70,7 +70,7 @@ class BestWeights:
             metric, score = f"evaluation/{key}", evaluation.get(key)
         if score is not None and self._is_beaten_by(score):
             self._score, episodes = score, evaluation["episodes_this_iter"]
-            candidate = Candidate(result, copy.deepcopy(snapshot()))
+            candidate = Candidate(result, _detached(snapshot()))
             self._unsaved = candidate.scored(metric, score, episodes)
 
     def _training_scores(self, result: dict[str, Any]) -> tuple[str, dict[str, tuple[int, Any]]]:
@@ -101,7 +101,7 @@ class BestWeights:
                 self._unsaved = self._playing.scored(metric, score, self._episodes.total())
             self._playing, self._episodes, self._sums = None, Counter(), defaultdict(float)
         if self._playing is None:
-            self._playing = Candidate(result, copy.deepcopy(snapshot()))
+            self._playing = Candidate(result, _detached(snapshot()))
 
     def take_unsaved(self) -> Candidate | None:
         """Return the best candidate, unless an earlier call has returned it."""
@@ -116,3 +116,10 @@ class BestWeights:
 def _has_normalized_returns(section: dict[str, Any]) -> bool:
     """Return whether these are the results of several games, in a mode that has score ranges."""
     return any(game["normalized_return"] is not None for game in section.get("games", {}).values())
+
+
+def _detached(snapshot: Snapshot) -> Snapshot:
+    """Copy what shares memory with training. The rest is new already, and slow to copy."""
+    fresh = {key: snapshot.state[key] for key in ("random", "episodes") if key in snapshot.state}
+    shared = {key: value for key, value in snapshot.state.items() if key not in fresh}
+    return Snapshot(copy.deepcopy(snapshot.weights), copy.deepcopy(shared) | fresh)
