@@ -33,6 +33,8 @@ class Added:
 
     before: Any
     """The value, as JSON, that a stored experiment without the key ran with."""
+    affects_procgen: bool = True
+    """If false, the option is left out of a grade's name, whatever its value."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,11 @@ def _marks(options: type[Options], kind: type[MarkT]) -> dict[str, MarkT]:
         for mark in field.metadata
         if isinstance(mark, kind)
     }
+
+
+def options_without_effect_on_procgen(options: type[Options]) -> set[str]:
+    """Return the added keys that cannot change a graded run."""
+    return {key for key, mark in _marks(options, Added).items() if not mark.affects_procgen}
 
 
 def nested_options(options: type[Options]) -> dict[str, type[Options]]:

@@ -14,7 +14,7 @@ class Experiment(Options):
     """A name from `procgen-kit list envs`, or an EnvPool or Gymnasium id."""
     run: str
     """A name from `procgen-kit list algorithms`."""
-    action_masks: Annotated[bool, Added(before=False)] = True
+    action_masks: Annotated[bool, Added(before=False, affects_procgen=False)] = True
     """Take only the actions that the env's action masks allow, if it gives any."""
     stop: Any = None
     """Results and the values at which they end the run."""

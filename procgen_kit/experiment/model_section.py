@@ -32,7 +32,7 @@ class ModelSection(Options):
     """The model's own options. They may also stand directly under `model`."""
     vf_share_layers: bool | None = None
     """Whether policy and value share one copy of the model. Null shares it for images."""
-    detect_images: Annotated[bool, Added(before=False)] = True
+    detect_images: Annotated[bool, Added(before=False, affects_procgen=False)] = True
     """Find images in a Dict or Tuple, and in grey, channel-first or stacked layouts, and give each
     to the image model. If false, the model gets the observation as it is."""
     use_lstm: bool = False

@@ -72,7 +72,9 @@ class SamplingConfig(Options):
     """Sample actions. If false, take the most likely one."""
     normalize_actions: Annotated[bool, Fixed()] = True
     """The policy's continuous actions span -1 to 1 and are stretched to the env's bounds."""
-    normalize_half_bounded_actions: Annotated[bool, Added(before=False), Fixed()] = True
+    normalize_half_bounded_actions: Annotated[
+        bool, Added(before=False, affects_procgen=False), Fixed()
+    ] = True
     """With `normalize_actions`, shift an action with only one bound so that its span ends there."""
     clip_actions: bool = True
     """Clip continuous actions to the env's bounds."""

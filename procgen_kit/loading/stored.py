@@ -12,7 +12,12 @@ from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.trial import Trial, resolve_trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.loading.trials import KeyTree, given_keys
-from procgen_kit.options import Options, added_options, nested_options
+from procgen_kit.options import (
+    Options,
+    added_options,
+    nested_options,
+    options_without_effect_on_procgen,
+)
 from procgen_kit.plugins import registry
 from procgen_kit.plugins.algorithm_lookup import find_algorithm
 from procgen_kit.plugins.env_lookup import find_env
@@ -34,12 +39,12 @@ def stored_trial(name: str, experiment: Mapping[str, Any]) -> Trial:
 def as_first_released(trial: Trial) -> dict[str, Any]:
     """Return the trial as a dict, without the later options that behave as release 1 did."""
     experiment = trial.to_dict()
-    experiment["action_masks"] = False  # Only Procgen is graded, and it has no masks.
     if "keep_best_checkpoint" not in trial.experiment.model_fields_set:
         experiment["keep_best_checkpoint"] = False  # Its default then. It never changes a score.
     for options, section in _sections(experiment):
+        irrelevant = options_without_effect_on_procgen(options)
         for key, before in added_options(options).items():
-            if key in section and section[key] == before:
+            if key in section and (section[key] == before or key in irrelevant):
                 del section[key]
     return experiment
 

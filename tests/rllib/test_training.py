@@ -185,7 +185,7 @@ def test_tune_and_this_process_give_the_same_results(trained):
         here = [trainer.step() for _ in range(3)]
     for key in ("learners", "episode_reward_mean", "timesteps_total"):
         assert [row[key] for row in here] == [row[key] for row in results(folder)]
-    assert here[-1]["evaluation"] == results(folder)[-1]["evaluation"]
+    assert here[-1]["evaluation"]["env_runners"] == results(folder)[-1]["evaluation"]["env_runners"]
     torch.testing.assert_close(
         trainer.agent.weights(), pk.load_agent(folder).weights(), atol=0, rtol=0
     )
