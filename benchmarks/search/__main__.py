@@ -7,6 +7,7 @@ measures each setting's steps per second for speeds.csv, so nothing else should 
 """
 
 import argparse
+import json
 import platform
 import re
 import subprocess
@@ -33,6 +34,8 @@ def train(name: str, experiment: dict[str, Any], local_dir: Path, cpus: int) -> 
     """Run or resume one experiment with `procgen-kit train`, and return its results."""
     local_dir.mkdir(parents=True, exist_ok=True)
     file = local_dir / f"{name}.yaml"
+    for record in (local_dir / name).glob("*/run.json"):  # Options may have been added since.
+        experiment = json.loads(record.read_bytes())["requested"]
     file.write_text(dump_yaml({name: experiment}))
     command = [sys.executable, "-m", "procgen_kit", "train", "-f", str(file), "--resume"]
     command += [
