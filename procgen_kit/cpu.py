@@ -12,16 +12,17 @@ _threads: int | None = None
 
 
 def threads() -> int:
-    """How many cores this process may keep busy."""
+    """Return how many cores this process may keep busy."""
     return _threads or torch.get_num_threads()
 
 
 def has_bfloat16() -> bool:
-    """Whether it multiplies `bfloat16` itself. Emulating that is far slower than `float32`."""
+    """Return whether the CPU has `bfloat16` instructions. Emulation is slower than `float32`."""
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def configure(count: int) -> None:
+    """Give this process `count` threads, and have glibc's malloc keep freed memory."""
     global _threads
     _threads = count
     torch.set_num_threads(count)
@@ -47,7 +48,7 @@ def set_thread_counts(counts: tuple[int | None, int]) -> None:
 
 
 def suit_threads_to(networks: nn.Module) -> None:
-    """One step of a small dense network is over before a second thread has woken up to share it.
+    """Use one torch thread for a small dense network, whose step ends before a second wakes up.
 
     `threads` stays as it is, for the envs and for the micro-batches of a large minibatch.
     """

@@ -41,6 +41,8 @@ app.command()(eject)
 
 def main(command: str | None = None, workspace: Path | None = None) -> None:
     """By default the command comes from `sys.argv`, and the workspace from the current folder."""
+    if sys.platform == "win32":  # The kit forks, locks files with flock and handles SIGHUP.
+        sys.exit("Error: on Windows, run procgen-kit in WSL 2. `wsl --install` sets that up.")
     from procgen_kit.plugins.registry import use_workspace
     from procgen_kit.plugins.workspace import around
 

@@ -49,7 +49,8 @@ class Limits:
         for process in processes:  # Slower, but counts shared pages once.
             with contextlib.suppress(psutil.NoSuchProcess):
                 try:
-                    proportional += process.memory_full_info().pss
+                    memory = process.memory_full_info()  # Only Linux has `pss`.
+                    proportional += getattr(memory, "pss", memory.uss)
                 except psutil.AccessDenied:
                     proportional += process.memory_info().rss
         if proportional > self.memory * GB:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import sys
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,7 +26,7 @@ _ALWAYS = {
 _LOOPBACK_ONLY = {
     # Despite its name, this is what keeps every listener on loopback, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_enable_worker_prestart": "0",  # Idle workers only take memory.
     "RAY_prestart_worker_first_driver": "0",
