@@ -5,11 +5,8 @@ The Gymnasium envs use this file and must not import torch, so modules that do a
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
-import importlib.metadata
-import sys
+import platform
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +16,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from procgen_kit.environments import audit
+from procgen_kit.environments.qt import load_qt
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
 from procgen_kit.errors import InputError, RunError, suggest
 
@@ -45,29 +43,13 @@ all_steps = StepCount()
 """The steps of every pool in this process, even one that a wrapper keeps to itself."""
 
 
-@functools.cache
-def load_qt() -> None:
-    """Load the Qt 5 that EnvPool's Procgen links to, from its wheel, so that no root is needed."""
-    if sys.platform != "linux":
-        return
-    wheel = importlib.metadata.distribution("PyQt5-Qt5")
-    try:
-        for library in ("libQt5Core.so.5", "libQt5Gui.so.5"):
-            ctypes.CDLL(str(wheel.locate_file(f"PyQt5/Qt5/lib/{library}")), ctypes.RTLD_GLOBAL)
-    except OSError as error:
-        raise RunError(
-            f"Procgen draws with Qt, which needs the system's libGL and glib ({error}).\n"
-            "  Debian, Ubuntu: sudo apt-get install libgl1 libglib2.0-0\n"
-            "  Fedora, RHEL:   sudo dnf install libglvnd-glx glib2\n"
-            "  Without root:   conda create -p ~/qt-libs -c conda-forge libgl libglib\n"
-            "                  export LD_LIBRARY_PATH=~/qt-libs/lib"
-        ) from None
-
-
 def import_envpool() -> Any:
-    # Qt first, since EnvPool remembers that it was missing. Only Procgen cannot do without it.
-    with contextlib.suppress(RunError):
+    """Import EnvPool after Qt, since it remembers that Qt was missing."""
+    try:
         load_qt()
+    except RunError:
+        if platform.system() != "Linux":  # There, only Procgen cannot do without it.
+            raise
     import envpool
 
     return envpool

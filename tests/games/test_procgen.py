@@ -1,5 +1,4 @@
 import csv
-import ctypes
 import json
 import math
 
@@ -8,7 +7,7 @@ import pytest
 from helpers import DATA, Loop, make_trial
 
 from procgen_kit.environments import pools
-from procgen_kit.errors import InputError, RunError
+from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import play_episodes, summarize
 from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.games.facts import GAMES
@@ -128,15 +127,6 @@ def test_random_play_scores_as_in_openais_package(row):
     outcomes = list(play_episodes(loop.sampler.player, count, VideoRecorder(loop.env, None, 0)))
     error = float(row["return_standard_error"]) * math.sqrt(1 + 1000 / count)
     assert abs(summarize(outcomes, None)["mean_return"] - float(row["return_mean"])) < 3 * error
-
-
-def test_missing_system_library_names_the_fix(monkeypatch):
-    def fail(*_):
-        raise OSError("libGL.so.1: cannot open shared object file")
-
-    monkeypatch.setattr(ctypes, "CDLL", fail)
-    with pytest.raises(RunError, match=r"(?s)libGL\.so\.1.*apt-get install libgl1"):
-        pools.load_qt.__wrapped__()
 
 
 def test_a_win_leads_to_the_level_997_higher():
