@@ -9,12 +9,18 @@ from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins import workspace
 from procgen_kit.runs.storage import is_uri
-from procgen_kit.runtime.kuberay import IMAGE_HOME, ray_job
+from procgen_kit.runtime.kuberay import IMAGE_HOME, ray_jobs
 
 
-def print_ray_job(
-    file: Path, overrides: Sequence[str], seeds: Sequence[int], image: str, upload_dir: str
+def print_ray_jobs(
+    file: Path,
+    overrides: Sequence[str],
+    seeds: Sequence[int],
+    image: str,
+    upload_dir: str,
+    pod_cpus: int | None,
 ) -> None:
+    """Print the file's RayJobs as one stream of YAML documents."""
     trials = load_trials(file, overrides, seeds)
     if not is_uri(upload_dir):
         raise InputError(
@@ -31,4 +37,4 @@ def print_ray_job(
             "a URI holds credentials, which the manifest would show. Leave them out, and give the"
             " pods a service account or a Secret instead."
         )
-    print(dump_yaml(ray_job(trials, arguments, image)), end="")
+    print("---\n".join(map(dump_yaml, ray_jobs(trials, arguments, image, pod_cpus))), end="")

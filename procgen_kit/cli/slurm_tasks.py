@@ -8,8 +8,9 @@ from pathlib import Path
 from procgen_kit.cli import output
 from procgen_kit.cli.check import show_notices
 from procgen_kit.cli.launch import RayOptions
+from procgen_kit.cli.tasks import resumable, select_task
 from procgen_kit.cli.train import train
-from procgen_kit.errors import InputError, located
+from procgen_kit.errors import located
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.stop import INTERRUPTED
 from procgen_kit.experiment.trial import Trial
@@ -17,8 +18,7 @@ from procgen_kit.loading.stored import stored_trial
 from procgen_kit.runs.folder import Destination, runs_in
 from procgen_kit.runs.planning import Run
 from procgen_kit.runs.result_files import read_results
-from procgen_kit.runs.resuming import earlier_runs
-from procgen_kit.runtime.slurm import allocation, tasks_of
+from procgen_kit.runtime.slurm import allocation
 from procgen_kit.runtime.startup import object_store_room
 from procgen_kit.tracking.tracker import Tracker
 from procgen_kit.training.preflight import prepare
@@ -33,24 +33,20 @@ def check_tasks(trials: Sequence[Trial], file: Path, destination: Destination) -
     with located(file):
         prepare(trials, replace(this_machine(), memory=float("inf")))
     show_notices(trials)
-    _resumable(trials, destination)
+    resumable(trials, destination)
 
 
 def run_task(name: str, trials: Sequence[Trial], file: Path, destination: Destination) -> int:
     """Train or resume one task's trials within the allocation, and return the exit status."""
-    if not (own := tasks_of(trials).get(name)):
-        raise InputError(f"{file} has changed since the script was written: it has no '{name}'.")
+    own, destination = select_task(name, trials, file, destination)
     given = allocation()
     ray = RayOptions(cpus=given.cpus, gpus=given.gpus, in_process=True)
     if any(map(reasons_for_ray, own)):
         store = int(_OBJECT_STORE_SHARE * min(given.memory, object_store_room()))
         ray = replace(ray, in_process=False, object_store_memory=max(store, 80_000_000))
-    # The other tasks' runs are in the same folder, and must not be taken for a changed experiment.
-    resumable = _resumable([trial for trial in trials if trial.name == own[0].name], destination)
-    resume = bool(own[0].experiment.search) or any(trial.label in resumable for trial in own)
     # SQLite's locks do not hold between the nodes of a network file system.
     has_server = not (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite").startswith("sqlite")
-    destination = replace(destination, resume=resume, mlflow=destination.mlflow and has_server)
+    destination = replace(destination, mlflow=destination.mlflow and has_server)
     return train(own, file, destination, ray)
 
 
@@ -65,10 +61,3 @@ def fill_mlflow(trials: Sequence[Trial], destination: Destination) -> None:
                 runs.append(Run(trial, folder.path, None, is_finished=True))
     output.console.print(f"Copying {len(runs)} finished runs into MLflow.")
     Tracker(runs, output.notice).close(is_in_a_hurry=False)
-
-
-def _resumable(trials: Sequence[Trial], destination: Destination) -> set[str]:
-    """Return the labels of the trials that have begun. Refuse an experiment that has changed."""
-    plain = [trial for trial in trials if not trial.experiment.search]
-    found = earlier_runs(plain, destination, lambda _: None)
-    return {trial.label for trial, run in zip(plain, found, strict=True) if run}

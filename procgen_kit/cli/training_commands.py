@@ -24,6 +24,7 @@ def train(
     ray_num_gpus: flags.RayGpus = None,
     ray_num_nodes: flags.RayNodes = None,
     ray_object_store_memory: flags.RayStore = None,
+    task: Annotated[str | None, typer.Option(hidden=True)] = None,
     experiment_name: flags.Name = None,
     run: flags.Key = None,
     env: flags.Key = None,
@@ -47,6 +48,7 @@ def train(
     from procgen_kit.cli import output
     from procgen_kit.cli.launch import RayOptions
     from procgen_kit.cli.shorthand import trials_from_flags
+    from procgen_kit.cli.tasks import select_task
     from procgen_kit.cli.train import train
     from procgen_kit.runs.folder import Destination
 
@@ -65,6 +67,8 @@ def train(
         ray_address, ray_num_cpus, ray_num_gpus, ray_object_store_memory, ray_num_nodes, in_process
     )
     destination = Destination(local_dir, upload_dir, resume, not no_mlflow)
+    if task is not None:  # One of the RayJobs that `kuberay` prints.
+        trials, destination = select_task(task, trials, file, destination)
     raise typer.Exit(train(trials, file or "the flags", destination, ray, verbose, wandb=wandb))
 
 
@@ -89,8 +93,12 @@ def kuberay(
     ],
     overrides: flags.Overrides = None,
     seeds: flags.Seeds = None,
+    pod_cpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="Each pod's CPUs. By default 4, or what shares one GPU."),
+    ] = None,
 ) -> None:
-    """Print a KubeRay RayJob that trains a file on Kubernetes."""
-    from procgen_kit.cli.kuberay import print_ray_job
+    """Print KubeRay RayJobs that train a file on Kubernetes."""
+    from procgen_kit.cli.kuberay import print_ray_jobs
 
-    print_ray_job(file, overrides or [], seeds or [], image, upload_dir)
+    print_ray_jobs(file, overrides or [], seeds or [], image, upload_dir, pod_cpus)

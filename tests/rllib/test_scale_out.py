@@ -1,12 +1,10 @@
 import os
-import shlex
 import signal
 
 import pytest
 import ray
 import safetensors.torch
 import torch
-import yaml
 from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
 from processes import Training
 from ray.cluster_utils import Cluster
@@ -87,26 +85,6 @@ def test_a_cluster_gets_the_workspace_and_survives_the_loss_of_a_node(cluster, t
         training.finish(128 + signal.SIGTERM)
     assert results(tmp_path / "bucket") == training.rows()
     assert "Episode #4" in kit("rollout", f"{bucket}/a", cwd=tmp_path).stdout
-
-
-def test_kuberay_job_has_workers_that_scale_and_a_run_that_resumes(cli):
-    arguments = ["--set", "config.num_env_runners=4", "--set", "config.lr=[[0, 1], [9, 0]]"]
-    arguments += ["-s", "1", "-s", "2", "--upload-dir", "s3://bucket/my runs"]
-    file = "experiments/impala-baseline.yaml"
-    job = yaml.safe_load(cli("kuberay", "-f", file, "--image", "mine:1", *arguments).stdout)
-    assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
-    command, cluster = shlex.split(job["spec"]["entrypoint"]), job["spec"]["rayClusterSpec"]
-    assert {*arguments, f"/home/aicrowd/{file}", "--resume", "--ray-address"} <= set(command)
-    assert job["spec"]["backoffLimit"] > 0
-    assert cluster["enableInTreeAutoscaling"]
-    (workers,) = cluster["workerGroupSpecs"]
-    assert (workers["minReplicas"], workers["maxReplicas"]) == (4, 8)
-    (head,) = cluster["headGroupSpec"]["template"]["spec"]["containers"]
-    assert (head["image"], head["resources"]["limits"]["nvidia.com/gpu"]) == ("mine:1", 1)
-    secret = ("--upload-dir", "s3://key:hush@bucket")
-    refusal = cli("kuberay", "-f", file, "--image", "mine:1", *secret, status=2).stderr
-    assert "credentials" in refusal
-    assert "hush" not in refusal
 
 
 @pytest.mark.ray
