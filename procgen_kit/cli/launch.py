@@ -11,7 +11,7 @@ from procgen_kit.cli import output
 from procgen_kit.cli.in_process import train_in_process
 from procgen_kit.cli.summary import announce
 from procgen_kit.errors import InputError, located
-from procgen_kit.experiment.machine import Machine, this_machine
+from procgen_kit.experiment.machine import Machine, gpus_needed, this_machine
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import Run, plan_runs
@@ -21,6 +21,7 @@ from procgen_kit.runtime.startup import local_ray, object_store_room
 from procgen_kit.tracking.progress import ProgressDisplay
 from procgen_kit.tracking.tracker import Tracker
 from procgen_kit.training.preflight import prepare
+from procgen_kit.training.trainer import reasons_for_ray
 
 _CPUS_FOR_RAY_DATA = 4
 
@@ -103,12 +104,19 @@ class Launch:
                 return train_in_process(unfinished, display, tracker)
             if self._scratch is None:
                 spare = _CPUS_FOR_RAY_DATA * any(run.trial.reads_ray_data for run in unfinished)
-                started = local_ray(self._machine, ray.object_store_memory, spare)
+                preload = _module_to_preload([run.trial for run in unfinished])
+                started = local_ray(self._machine, ray.object_store_memory, spare, preload)
                 self._scratch = self.stack.enter_context(started)
             from procgen_kit.rllib.tuning import run_trials
 
             where = self._machine, self._scratch, bool(ray.address)
             return run_trials(runs, *where, display, tracker, signals, scheduler)
+
+
+def _module_to_preload(trials: Sequence[Trial]) -> str | None:
+    """Return what every worker may import before Ray has told it its GPUs and its thread count."""
+    is_one_cpu_process = not any(reasons_for_ray(t) or gpus_needed(t.config) for t in trials)
+    return "procgen_kit.rllib.algorithm" if is_one_cpu_process else None
 
 
 def _machine(ray: RayOptions, stack: contextlib.ExitStack) -> tuple[Machine, Path | None]:

@@ -21,7 +21,7 @@ def successor(env: str) -> tuple[str, dict[str, Any] | None]:
         return env, None
     if match := _PROCGEN.fullmatch(env):
         return match[1], None
-    if env in (tasks := import_envpool().registration.registry.specs):
+    if env in (tasks := import_envpool(env).registry.specs):
         return env, None
     match = None if env == "Blackjack-v0" else _ATARI.fullmatch(env)  # Gym's own card game.
     if match and is_atari(game := f"{match[1] or match[2]}-v5"):
@@ -50,7 +50,7 @@ def is_atari(env: str) -> bool:
     """Return whether `env` names one of EnvPool's Atari games."""
     if registry.find("envs", env):
         return False
-    tasks = import_envpool().registration.registry.specs
+    tasks = import_envpool(env).registry.specs
     return env in tasks and tasks[env][0] == "envpool.atari"
 
 

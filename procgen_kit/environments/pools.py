@@ -6,6 +6,7 @@ The Gymnasium envs use this file and must not import torch, so modules that do a
 from __future__ import annotations
 
 import functools
+import importlib
 import platform
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from procgen_kit.environments import audit
+from procgen_kit.environments.deferred_import import defer_init
 from procgen_kit.environments.qt import load_qt
 from procgen_kit.environments.vector_env import Rows, Simulator, Step, StepCount
 from procgen_kit.errors import InputError, RunError, suggest
@@ -23,6 +25,7 @@ from procgen_kit.errors import InputError, RunError, suggest
 if TYPE_CHECKING:
     from procgen_kit.trees import Tree
 
+_COMMON_FAMILIES = ("procgen", "classic_control", "atari", "box2d")
 _NOT_FOR_ATARI = {
     "reward_clip": "would clip the reported score too. Use config.clip_rewards: true instead.",
     "episodic_life": "would restart the game at each lost life. Episodes are whole games here.",
@@ -43,21 +46,28 @@ all_steps = StepCount()
 """The steps of every pool in this process, even one that a wrapper keeps to itself."""
 
 
-def import_envpool() -> Any:
-    """Import EnvPool after Qt, since it remembers that Qt was missing."""
+def import_envpool(task: str | None = None) -> Any:
+    """Return `envpool.registration`, which makes pools. It knows every task, or at least `task`.
+
+    Importing all of EnvPool's families takes over a second and 100 MB, for MuJoCo and matplotlib
+    among others. So the common ones are tried first, each by itself.
+    """
     try:
-        load_qt()
+        load_qt()  # First, since EnvPool remembers that it was missing.
     except RunError:
         if platform.system() != "Linux":  # There, only Procgen cannot do without it.
             raise
-    import envpool
-
-    return envpool
+    defer_init("envpool")
+    registration = importlib.import_module("envpool.registration")
+    for module in (*(f"{name}.registration" for name in _COMMON_FAMILIES), "entry"):
+        if task not in registration.registry.specs:
+            importlib.import_module(f"envpool.{module}")
+    return registration
 
 
 def family(task: str) -> str:
     """Return the task's family, such as `atari` or `procgen`."""
-    tasks = import_envpool().registration.registry.specs
+    tasks = import_envpool(task).registry.specs
     if task not in tasks:
         raise InputError(f"EnvPool has no task '{task}'.{suggest(task, tasks)}")
     return str(tasks[task][0]).removeprefix("envpool.")
@@ -66,7 +76,7 @@ def family(task: str) -> str:
 def task_spec(task: str, settings: Mapping[str, Any]) -> Any:
     if family(task) == "procgen":
         load_qt()
-    envpool = import_envpool()
+    envpool = import_envpool(task)
     try:
         return envpool.make_spec(task, **settings)
     except TypeError:
@@ -157,7 +167,7 @@ class EnvPoolEnvs(Simulator):
         if self._audit:
             self._audit.note_pool(self._task, self._settings)
         with warnings.catch_warnings(action="ignore"):
-            pool = import_envpool().make_gymnasium(
+            pool = import_envpool(self._task).make_gymnasium(
                 self._task,
                 num_envs=self.num_envs,
                 num_threads=min(self.num_envs, self._threads or _default_threads()),

@@ -23,7 +23,7 @@ from procgen_kit.experiment.variants import with_value
 from procgen_kit.learning.devices import IS_MODEL
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import stored_trial
-from procgen_kit.plugins import registry
+from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.objects import Objects, objects_of, with_names
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.seeding import derive_seed, fresh_seed, preserving_random_state
@@ -223,7 +223,7 @@ def load_agent(
         overrides: Dotted keys of the experiment, such as the objects that it was trained with:
             `{"env": make_my_env, "config.model.custom_model": MyNet}`.
     """
-    registry.ensure_workspace()
+    workspace.ensure_active()
     device = usable_device(device)
     checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
     checkpoint = best_of_run(checkpoint) if best else checkpoint

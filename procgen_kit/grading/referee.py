@@ -124,8 +124,9 @@ class Referee:
         if self._unplayed:
             episode.number = self._unplayed.popleft()
             # A pool of its own, since a pool cannot be sent to a level.
-            episode.game = import_envpool().make_gymnasium(
-                f"{self.game.capitalize()}Easy-v0",
+            task = f"{self.game.capitalize()}Easy-v0"
+            episode.game = import_envpool(task).make_gymnasium(
+                task,
                 num_envs=1,
                 num_threads=1,
                 num_levels=1,

@@ -26,7 +26,7 @@ def refereed(referee: Any) -> Iterator[None]:
 
 
 class _EnvPool:
-    """The `envpool` module, except for how it makes a pool."""
+    """The `envpool.registration` module, except for how it makes a pool."""
 
     def __init__(self, referee: Any) -> None:
         self._referee = referee

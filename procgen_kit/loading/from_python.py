@@ -9,7 +9,7 @@ from typing import Any
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.loading.trials import load_trials, resolve_document
-from procgen_kit.plugins import registry
+from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.objects import Objects, object_names, with_names
 
 
@@ -19,7 +19,7 @@ def trial_from_python(
     seed: int | None,
 ) -> tuple[Trial, Objects]:
     """Return the validated trial, and the plug-ins that were given as objects."""
-    registry.ensure_workspace()
+    workspace.ensure_active()
     objects: Objects = {}
     changes = [f"{k}={_as_json(v)}" for k, v in with_names(overrides, objects).items()]
     seeds = [] if seed is None else [json.loads(_as_json(seed))]

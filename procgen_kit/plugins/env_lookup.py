@@ -41,7 +41,7 @@ def find_env(name: str) -> Plugin:
     """Return the env of this name, importing the module that the name gives, if any."""
     if plugin := registry.find("envs", name):
         return plugin
-    tasks = import_envpool().list_all_envs()
+    tasks = import_envpool(name).list_all_envs()
     try:
         if name in tasks:
             return _envpool_task(name)

@@ -23,6 +23,8 @@ from procgen_kit.plugins.registration import (
 
 OBJECT_PREFIX = "python/"
 """It begins the name of a plug-in that was given as an object."""
+_PLAIN_USES = re.compile(rb'register\w*\(\s*"[^"]*"\s*[,)]|import \(?(\s*\w+,)*\s*\w*\)?$', re.M)
+"""A call that spells its name out, or an import without `as`."""
 _objects: dict[tuple[Kind, str], Plugin] = {}
 _broken: dict[Path, str] = {}
 
@@ -40,11 +42,6 @@ def use_workspace(folder: str | os.PathLike[str]) -> None:
             if key[0] is Origin.WORKSPACE or entry.module in unloaded:
                 del entries[key]
         _broken.clear()
-
-
-def ensure_workspace() -> None:
-    """Use the workspace around the current folder, unless one has been chosen."""
-    workspace.ensure_active()
 
 
 def define(objects: Mapping[tuple[Kind, str], Plugin]) -> None:
@@ -95,8 +92,11 @@ def find(kind: Kind, name: str) -> Plugin | None:
                 _load(own)
     if kind == "algorithms":
         _load_custom_algorithms(name)
-    # The name may be computed rather than spelled out.
-    return _loaded(kind).get(name) or load_all(kind).get(name)
+    if name not in _loaded(kind):  # It may be computed rather than spelled out.
+        for file in _files(kind, re.compile(b"register")):
+            if b"register" in _PLAIN_USES.sub(b"", file.read_bytes()):
+                _load(file)
+    return _loaded(kind).get(name)
 
 
 def require(kind: Kind, name: str) -> Plugin:

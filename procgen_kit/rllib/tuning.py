@@ -21,7 +21,7 @@ from procgen_kit.rllib.schedulers import scheduler_for
 from procgen_kit.rllib.trainable import FAILURE
 from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
-from procgen_kit.runtime.ray_internals import without_usage_tags
+from procgen_kit.runtime.ray_internals import without_runtime_env, without_usage_tags
 from procgen_kit.runtime.signals import Signals
 from procgen_kit.runtime.workers import interrupt_launch, share_value, silence_ray
 from procgen_kit.tracking.progress import ProgressDisplay
@@ -139,7 +139,11 @@ def run_trials(
                     max_failures=_RESTARTS,
                 )
             )
-        with contextlib.suppress(_WoundDownError), without_usage_tags():
+        with (
+            contextlib.suppress(_WoundDownError),
+            without_usage_tags(),
+            contextlib.nullcontext() if is_shipped else without_runtime_env(),
+        ):
             tune.run(
                 experiments,
                 scheduler=scheduler or scheduler_for(sweep, display.tell),

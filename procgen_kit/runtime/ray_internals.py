@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+_PRESTART = "--num_prestart_python_workers="
+
 
 @contextlib.contextmanager
 def contained_start_up(on_start: Callable[[int], object]) -> Iterator[None]:
     """Start Ray within the block with what `ray.init` has no argument for."""
-    from ray._private import ray_constants, services
+    from ray._private import ray_constants, services, utils
     from ray._private.node import Node
 
     start = services.ConsolePopen
 
-    def detached(*arguments: Any, **keywords: Any) -> Any:
-        process = start(*arguments, **keywords, start_new_session=True)
+    def detached(command: list[str], **keywords: Any) -> Any:
+        # Where workers are started ahead, Ray would start one for each CPU.
+        command = [f"{_PRESTART}1" if part.startswith(_PRESTART) else part for part in command]
+        process = start(command, **keywords, start_new_session=True)
         on_start(process.pid)
         return process
 
@@ -30,6 +34,8 @@ def contained_start_up(on_start: Callable[[int], object]) -> Iterator[None]:
         # usage statistics off. Training needs neither it nor the autoscaler.
         mock.patch.object(Node, "start_api_server"),
         mock.patch.object(Node, "start_monitor"),
+        # Each node's agent then runs as in Ray's minimal install, without the dashboard's modules.
+        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         # A signal to our process group must not end Ray before the trials have saved. The kernel
         # still ends these processes when this one dies.
         mock.patch.object(services, "ConsolePopen", detached),
@@ -66,6 +72,16 @@ def without_usage_tags() -> contextlib.AbstractContextManager[object]:
     from ray.air._internal import usage
 
     return mock.patch.object(usage, "tag_callbacks")
+
+
+def without_runtime_env() -> contextlib.AbstractContextManager[object]:
+    """Keep Tune from giving its actors environment variables, which a private Ray's inherit.
+
+    An actor with a runtime environment cannot take the worker that was started ahead for it.
+    """
+    from ray.tune.execution import class_cache
+
+    return mock.patch.multiple(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=())
 
 
 def with_learner_backend(backend: Any) -> contextlib.AbstractContextManager[object]:

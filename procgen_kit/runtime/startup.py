@@ -29,11 +29,15 @@ def object_store_room() -> int:
 
 @contextlib.contextmanager
 def local_ray(
-    machine: Machine, object_store_memory: int | None = None, spare_cpus: int = 0
+    machine: Machine,
+    object_store_memory: int | None = None,
+    spare_cpus: int = 0,
+    preload: str | None = None,
 ) -> Iterator[Path]:
     """Yields a scratch folder, which is removed with Ray's own files afterwards.
 
-    With `cpus_per_node`, several nodes are emulated on this machine.
+    With `cpus_per_node`, several nodes are emulated on this machine. Otherwise, with `preload`,
+    a worker starts at once and imports that module, while this process goes on to import Tune.
     """
     import ray
 
@@ -42,7 +46,7 @@ def local_ray(
     # Socket paths have a length limit, which a long TMPDIR would break.
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
     scratch = Path(tempfile.mkdtemp(prefix="pk-", dir=short))
-    node = {
+    node: dict[str, object] = {
         "num_cpus": (machine.cpus_per_node or machine.cpus) + spare_cpus,
         "num_gpus": machine.gpus,
         "resources": {"TPU": 0},  # Finding a TPU would also ask a metadata address.
@@ -65,6 +69,12 @@ def local_ray(
                     cluster.add_node(**node | {"num_gpus": 0})
                 ray.init(cluster.address, logging_level=logging.CRITICAL)
             else:
+                if preload:
+                    node["_system_config"] = {
+                        "enable_worker_prestart": True,
+                        "preload_python_modules": [preload],
+                        "idle_worker_killing_time_threshold_ms": 60_000,
+                    }
                 # Without "local", Ray joins any cluster that was left running.
                 ray.init("local", logging_level=logging.CRITICAL, _temp_dir=str(scratch), **node)
         stack.callback(ray.shutdown)

@@ -21,7 +21,7 @@ from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.loading.from_python import trial_from_python
 from procgen_kit.loading.stored import adopted, stored_trial
-from procgen_kit.plugins import registry
+from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.objects import Objects, objects_of, remember, with_names
 from procgen_kit.plugins.user_callbacks import given_or_loaded, load_callbacks
 from procgen_kit.runs.folder import ERROR, Destination
@@ -40,6 +40,7 @@ from procgen_kit.training.process_state import ProcessState
 from procgen_kit.training.recorder import Recorder
 
 PathLike = str | os.PathLike[str]
+Exploit = Callable[[Snapshot, int], Snapshot]
 
 
 class Trainer:
@@ -118,7 +119,7 @@ class Trainer:
             overrides: Changes, such as a later `stop`, or the objects that it was trained with.
             **options: The other arguments of `Trainer`.
         """
-        registry.ensure_workspace()
+        workspace.ensure_active()
         checkpoint, objects = find_checkpoint(Path(path).expanduser(), print_notice), Objects()
         with_names(overrides or {}, objects)
         experiment = checkpoint.description.experiment
@@ -138,7 +139,7 @@ class Trainer:
         storage: str | None,
         runners: EnvRunners | None = None,
         learners: Learners | None = None,
-        exploit: Callable[[Snapshot, int], Snapshot] = lambda snapshot, iteration: snapshot,
+        exploit: Exploit | None = None,
     ) -> Self:
         """Train in a run directory that the command has planned, with any remote workers.
 
@@ -146,10 +147,7 @@ class Trainer:
         """
         trainer, callbacks = cls.__new__(cls), load_callbacks()
         with trainer._setting_up({}):
-            recorder, checkpoint = Recorder.of_run(trial, callbacks, folder, storage)
-            trainer._start(TrainingLoop(trial, callbacks, recorder, runners, learners), folder)
-            if checkpoint:
-                trainer.loop.load_snapshot(exploit(checkpoint.snapshot(), recorder.iteration))
+            trainer._start_in_folder(trial, callbacks, folder, storage, runners, learners, exploit)
         return trainer
 
     @property
@@ -333,10 +331,24 @@ class Trainer:
             self._start_from(run.resumes, run.trial.for_given_weights(), callbacks, run.folder)
             self._is_finished = True
             return
-        recorder, checkpoint = Recorder.of_run(run.trial, callbacks, run.folder, run.storage)
-        self._start(TrainingLoop(run.trial, callbacks, recorder), run.folder)
+        self._start_in_folder(run.trial, callbacks, run.folder, run.storage)
+
+    def _start_in_folder(
+        self,
+        trial: Trial,
+        callbacks: Callbacks,
+        folder: Path,
+        storage: str | None,
+        runners: EnvRunners | None = None,
+        learners: Learners | None = None,
+        exploit: Exploit | None = None,
+    ) -> None:
+        """Start in a planned run directory, from its newest checkpoint if it has one."""
+        recorder, checkpoint = Recorder.of_run(trial, callbacks, folder, storage)
+        self._start(TrainingLoop(trial, callbacks, recorder, runners, learners), folder)
         if checkpoint:
-            self.loop.load_snapshot(checkpoint.snapshot())
+            snapshot = checkpoint.snapshot()
+            self.loop.load_snapshot(exploit(snapshot, recorder.iteration) if exploit else snapshot)
 
     def _start_in_memory(self, requested: Trial, trial: Trial, callbacks: Callbacks) -> None:
         if trial.experiment.checkpoint_freq:

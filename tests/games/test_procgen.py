@@ -1,10 +1,11 @@
 import csv
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
-from helpers import DATA, Loop, make_trial
+from helpers import DATA, Loop, make_trial, run
 
 from procgen_kit.environments import pools
 from procgen_kit.errors import InputError
@@ -49,7 +50,7 @@ def test_every_mode_of_every_game_plays():
             env.reset(ONE)
             assert env.step(np.array([4]), ONE).observations[0] in env.observation_space
             tasks.add(env._pools[0]._task)
-    specs = pools.import_envpool().registration.registry.specs
+    specs = pools.import_envpool().registry.specs
     assert tasks == {task for task, spec in specs.items() if spec[0] == "envpool.procgen"}
 
 
@@ -186,3 +187,16 @@ def test_each_mode_reports_time_outs_at_the_games_own_limit():
             pool = procgen(env_name=name, distribution_mode=mode)._pools[0]
             limit = pools.task_spec(pool._task, pool._settings).config.max_episode_steps
             assert limit == limits.get((name, mode), limits.get(name, 1000)), (name, mode)
+
+
+def test_a_common_task_imports_few_families_and_leaves_envpool_whole():
+    script = """
+import sys
+from procgen_kit.environments.pools import family
+assert family("MazeEasy-v0") == "procgen"
+assert family("CartPole-v1") == "classic_control"
+assert not {"envpool.mujoco", "matplotlib"} & sys.modules.keys()
+import envpool
+assert {"Ant-v4", "MazeEasy-v0"} <= set(envpool.list_all_envs())
+"""
+    run([sys.executable, "-c", script])

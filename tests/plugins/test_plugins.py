@@ -32,6 +32,21 @@ def test_a_new_file_is_usable_by_name(workspace):
     assert registry.require("models", "computed").file == computed
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from procgen_kit.api import register_model as add\nadd('odd')(print)",
+        "from procgen_kit.api import register_model\nadd = register_model\nadd('odd')(print)",
+        'import procgen_kit.api as api\napi.register_model("o{}".format("dd"))(print)',
+    ],
+)
+def test_an_unspelled_name_loads_only_the_files_that_could_register_it(source, workspace):
+    model_file(workspace, "a.py", '"other"')
+    write(workspace / "models/b.py", source.replace("print", "lambda space, options: None"))
+    assert registry.find("models", "odd")
+    assert "models.a" not in sys.modules
+
+
 def test_the_users_plug_in_replaces_a_default_one(workspace):
     file = model_file(workspace, "mine.py", '"mlp"')
     assert registry.require("models", "mlp").file == file

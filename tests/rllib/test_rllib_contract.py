@@ -10,10 +10,12 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.env.env_runner import EnvRunner
+from ray.tune.execution.class_cache import _ActorClassCache
 
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.learner import DenseLearner
 from procgen_kit.rllib.runner import DenseEnvRunner
+from procgen_kit.runtime.ray_internals import without_runtime_env
 
 
 def test_our_classes_are_complete_rllib_classes():
@@ -35,9 +37,17 @@ def test_start_up_goes_through_the_names_that_we_replace():
     head = inspect.getsource(Node.start_head_processes)
     assert "self.start_api_server(" in head
     assert "self.start_monitor()" in head
+    assert "utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    assert "--num_prestart_python_workers=" in inspect.getsource(services.start_raylet)
     assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
     assert "utils.set_sigterm_handler(" in inspect.getsource(Node._register_shutdown_hooks)
     assert "ray_constants.SETUP_WORKER_FILENAME" in inspect.getsource(Node.__init__)
+
+
+def test_tunes_actors_can_do_without_a_runtime_env():
+    with without_runtime_env():
+        actor = _ActorClassCache().get(DenseAlgorithm)
+    assert not actor._default_options["runtime_env"].get("env_vars")
 
 
 def test_our_settings_keep_ray_on_loopback_with_authentication():
