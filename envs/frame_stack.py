@@ -1,5 +1,6 @@
 """Stacked frames. Also the example to copy for a wrapper of your own."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -18,35 +19,46 @@ from procgen_kit.api import (
     Tree,
     VectorEnv,
     VectorWrapper,
+    concatenate_channels,
     register_vector_env,
 )
+
+Frames = NDArray[np.uint8]
 
 
 class FrameStack(VectorWrapper):
     """The latest frames along the channel axis, oldest first. A reset repeats the first frame."""
 
-    def __init__(self, env: VectorEnv, count: int) -> None:
+    def __init__(self, env: VectorEnv, count: int, gap: int = 1) -> None:
+        """An observation holds `count` frames, which lie `gap` steps apart."""
         super().__init__(env)
         height, width, self.channels = env.observation_space.shape or ()
-        self.count = count
-        self.observation_space = FrameStackSpace((height, width, self.channels * count), count)
-        self.stacks = np.zeros((env.num_envs, *self.observation_space.shape), np.uint8)
+        self.count, self.gap = count, gap
+        shape = (height, width, self.channels * count)
+        # Replay stores each frame of a `FrameStackSpace` once, and so needs consecutive ones.
+        consecutive = FrameStackSpace(shape, count)
+        self.observation_space = consecutive if gap == 1 else spaces.Box(0, 255, shape, np.uint8)
+        ring = (env.num_envs, max(1, (count - 1) * gap), height, width, self.channels)
+        self.history = np.zeros(ring, np.uint8)
+        self.oldest = np.zeros(env.num_envs, np.intp)
 
-    def reset(self, rows: Rows) -> NDArray[np.uint8]:
-        stacks = self.stacks[rows] = np.tile(self.env.reset(rows), self.count)
-        return stacks
+    def reset(self, rows: Rows) -> Frames:
+        frames = self.env.reset(rows)
+        self.history[rows] = frames[:, None]
+        return self.stack([frames] * self.count)
 
     def step(self, actions: Tree, rows: Rows) -> Step:
         step = self.env.step(actions, rows)
-        # Shifting the flat bytes moves each pixel's channels down by one frame, in one fast copy.
-        # What lands in the newest frame's place is then overwritten.
-        stacks = self.stacks[rows]
-        flat = stacks.reshape(-1)
-        flat[: -self.channels] = flat[self.channels :]
-        for channel in range(-self.channels, 0):
-            stacks[..., channel] = step.observations[..., channel]
-        self.stacks[rows] = stacks
-        return step._replace(observations=stacks)
+        oldest, length = self.oldest[rows], self.history.shape[1]
+        slots = [(oldest + at * self.gap) % length for at in range(self.count - 1)]
+        frames = [*(self.history[rows, slot] for slot in slots), step.observations]
+        self.history[rows, oldest] = step.observations
+        self.oldest[rows] = (oldest + 1) % length
+        return step._replace(observations=self.stack(frames))
+
+    def stack(self, frames: list[Frames]) -> Frames:
+        """Return the observations for these frames, each `[env, height, width, channel]`."""
+        return concatenate_channels(frames)
 
 
 class FrameDifferenceSpace(spaces.Box):
@@ -73,30 +85,19 @@ class FrameDifferenceSpace(spaces.Box):
         return stacks
 
 
-class FrameDifference(VectorWrapper):
-    """In a stack, each frame but the newest becomes its change to the next, with 128 for none."""
+class FrameDifference(FrameStack):
+    """A stack in which each frame but the newest is its change to the next, with 128 for none."""
 
-    def __init__(self, env: FrameStack) -> None:
-        super().__init__(env)
-        self.channels = env.channels
-        self.observation_space = FrameDifferenceSpace(env.stacks.shape[1:], env.channels)
-
-    def differences(self, stacks: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        # On the flat bytes, as above. It wraps around at 256, which leaves 1 to 255.
-        halves, changed = stacks.reshape(-1) >> 1, np.empty_like(stacks)
-        changed.reshape(-1)[: -self.channels] = (
-            halves[self.channels :] - halves[: -self.channels] + 128
+    def __init__(self, env: VectorEnv, count: int, gap: int = 1) -> None:
+        super().__init__(env, count, gap)
+        self.observation_space = FrameDifferenceSpace(
+            self.observation_space.shape or (), self.channels
         )
-        for channel in range(-self.channels, 0):
-            changed[..., channel] = stacks[..., channel]
-        return changed
 
-    def reset(self, rows: Rows) -> NDArray[np.uint8]:
-        return self.differences(self.env.reset(rows))
-
-    def step(self, actions: Tree, rows: Rows) -> Step:
-        step = self.env.step(actions, rows)
-        return step._replace(observations=self.differences(step.observations))
+    def stack(self, frames: list[Frames]) -> Frames:
+        halves = [frame >> 1 for frame in frames]  # The arithmetic wraps, which leaves 1 to 255.
+        changes = [after - before + 128 for before, after in itertools.pairwise(halves)]
+        return concatenate_channels([*changes, frames[-1]])
 
 
 class StackedProcgenOptions(ProcgenOptions):
@@ -115,5 +116,5 @@ class StackedProcgenOptions(ProcgenOptions):
 @register_vector_env("stacked_procgen_env", StackedProcgenOptions)
 def make_stacked_procgen(options: StackedProcgenOptions, seeds: Sequence[int]) -> VectorEnv:
     """Procgen with the last 4 frames in each observation."""
-    stack = FrameStack(make_procgen(options, seeds), options.num_frames)
-    return FrameDifference(stack) if options.frame_difference else stack
+    wrapper = FrameDifference if options.frame_difference else FrameStack
+    return wrapper(make_procgen(options, seeds), options.num_frames)

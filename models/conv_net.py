@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from procgen_kit.api import (
     ACTIVATIONS,
     Activation,
+    FusedSequential,
     InputError,
     Options,
     dense_layers,
-    frames_to_float,
     image_model,
     orthogonal,
     register_model,
@@ -69,8 +69,7 @@ class ConvNet(nn.Module):
         if hiddens is None:
             hiddens = [] if options.conv_filters else [512]
         head = dense_layers(size[0] * size[1] * channels, hiddens, options.conv_activation)
-        self.layers = nn.Sequential(*layers, nn.Flatten(), *head)
+        self.layers = FusedSequential(*layers, nn.Flatten(), *head)
 
     def forward(self, frames: Tensor) -> Tensor:
-        features: Tensor = self.layers(frames_to_float(frames))
-        return features
+        return self.layers.encode(frames)

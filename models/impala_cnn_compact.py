@@ -5,10 +5,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from procgen_kit.api import (
+    FusedSequential,
     ImpalaWidths,
     InputError,
     ResidualBlock,
-    frames_to_float,
     image_model,
     register_model,
     xavier_init,
@@ -46,10 +46,8 @@ class CompactCNN(nn.Module):
             layers.append(nn.AdaptiveAvgPool2d(1))
             height = width = 1
         head = nn.Linear(channels * height * width, options.hidden_size)
-        self.layers = nn.Sequential(*layers, nn.Flatten(), head, nn.ReLU())
+        self.layers = FusedSequential(*layers, nn.Flatten(), head, nn.ReLU())
         xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        images = (frames_to_float(frames) - _TYPICAL_PIXEL).div_(_TYPICAL_DEVIATION)
-        features: Tensor = self.layers(images)
-        return features
+        return self.layers.encode(frames, _TYPICAL_PIXEL, _TYPICAL_DEVIATION)

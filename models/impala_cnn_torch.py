@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from procgen_kit.api import (
     Fixed,
+    FusedSequential,
     ImpalaWidths,
     InputError,
     ResidualBlock,
-    frames_to_float,
     image_model,
     register_model,
     xavier_init,
@@ -45,9 +45,8 @@ class ImpalaCNN(nn.Module):
         pooling = [nn.AdaptiveAvgPool2d(1)] if options.global_pooling else []
         flatten = nn.Sequential(*pooling, nn.Flatten(), nn.Dropout(options.dropout))
         head = nn.Linear(channels * (1 if pooling else height * width), options.hidden_size)
-        self.layers = nn.Sequential(*layers, nn.ReLU(), flatten, head, nn.ReLU())
+        self.layers = FusedSequential(*layers, nn.ReLU(), flatten, head, nn.ReLU())
         xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        features: Tensor = self.layers(frames_to_float(frames))
-        return features
+        return self.layers.encode(frames)

@@ -12,6 +12,7 @@ from procgen_kit.errors import InputError, notify
 from procgen_kit.games.facts import GAMES
 from procgen_kit.games.options import GameOptions
 from procgen_kit.games.vector import ProcgenEnvs
+from procgen_kit.kernels.stacking import concatenate_channels
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.algorithm import Algorithm, LearningAlgorithm
 from procgen_kit.learning.batch import Batch, flatten_time, minibatch_indices
@@ -39,6 +40,7 @@ from procgen_kit.learning.encoders import (
     image_model,
     is_convolvable,
 )
+from procgen_kit.learning.fused import FusedSequential
 from procgen_kit.learning.independence import independent_samples
 from procgen_kit.learning.memory import LstmMemory, Memory
 from procgen_kit.learning.normalizers import ValueHead
@@ -89,6 +91,7 @@ __all__ = [
     "Fixed",
     "Fraction",
     "FrameStackSpace",
+    "FusedSequential",
     "GameOptions",
     "Gaussian",
     "ImpalaWidths",
@@ -122,6 +125,7 @@ __all__ = [
     "ValueHead",
     "VectorEnv",
     "VectorWrapper",
+    "concatenate_channels",
     "dense_layers",
     "distribution_for",
     "encoder_per_image",

@@ -1,10 +1,11 @@
 """How this process uses the processor."""
 
 import ctypes
+import functools
 import platform
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FEW_WEIGHTS = 30_000
@@ -19,6 +20,12 @@ def threads() -> int:
 def has_bfloat16() -> bool:
     """Return whether the CPU has `bfloat16` instructions. Emulation is slower than `float32`."""
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def has_avx2() -> bool:
+    """Whether it is an x86 processor with AVX2, which the fused kernels need."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def configure(count: int) -> None:
@@ -47,12 +54,14 @@ def set_thread_counts(counts: tuple[int | None, int]) -> None:
         torch.set_num_threads(counts[1])
 
 
-def suit_threads_to(networks: nn.Module) -> None:
-    """Use one torch thread for a small dense network, whose step ends before a second wakes up.
+def suit_threads_to(networks: nn.Module, fused: set[Tensor]) -> None:
+    """Give torch one thread if the networks, apart from the `fused` parameters, are small MLPs.
 
-    `threads` stays as it is, for the envs and for the micro-batches of a large minibatch.
+    One step of those is over before a second thread has woken up to share it, and torch's idle
+    threads spin on cores that others need. `threads` stays as it is, for the envs, the fused
+    kernels and the micro-batches of a large minibatch.
     """
-    weights = list(networks.parameters())
+    weights = [weight for weight in networks.parameters() if weight not in fused]
     is_dense = all(weight.ndim <= 2 for weight in weights)
     if _threads and is_dense and sum(map(torch.numel, weights)) <= _FEW_WEIGHTS:
         torch.set_num_threads(1)

@@ -2,11 +2,13 @@
 
     python -m benchmarks.search benchmarks/search/sweeps/one-factor.yaml
 
-The same command continues an interrupted search. With --speed it trains nothing to the end, but
-measures each setting's steps per second for speeds.csv, so nothing else should be running.
+The same command continues an interrupted search, and several copies of it share the trials. With
+--speed it trains nothing to the end, but measures each setting's steps per second for speeds.csv,
+so nothing else should be running.
 """
 
 import argparse
+import contextlib
 import json
 import platform
 import re
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas
+from filelock import FileLock, Timeout
 
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
@@ -114,10 +117,12 @@ def main() -> None:
             "seed": trial.config.seed,
             "steps": trial.stop["timesteps_total"],
         }
-        if not has_row(table, setting | run):
-            name = "_".join(map(str, (setting | run).values()))
-            results = train(name, trial.to_dict(), arguments.local_dir.expanduser().resolve(), 1)
-            add_row(table, setting | run | returns(results) | {"processor": processor()})
+        name = "_".join(map(str, (setting | run).values()))
+        local_dir = arguments.local_dir.expanduser().resolve()
+        with contextlib.suppress(Timeout), FileLock(local_dir / f"{name}.lock", timeout=0):
+            if not has_row(table, setting | run):
+                results = train(name, trial.to_dict(), local_dir, 1)
+                add_row(table, setting | run | returns(results) | {"processor": processor()})
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 from procgen_kit import cpu
-from procgen_kit.errors import InputError
+from procgen_kit.errors import InputError, notify
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.learning.curiosity import Curiosity
 from procgen_kit.learning.devices import has_bfloat16, speed_up
+from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.learning.normalizers import ObservationNormalizer, RewardScaler, clipped
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.parts import named_parts
@@ -34,8 +35,11 @@ def speed_up_for(
 ) -> None:
     if isinstance(config, LearningConfig):
         networks = torch.nn.ModuleList(modules)
-        cpu.suit_threads_to(networks)
+        fused = enable_fusion(networks) if config.fused_kernels else set()
+        cpu.suit_threads_to(networks, fused)
         bfloat16 = config.mixed_precision and has_bfloat16(device)
+        if fused and bfloat16:
+            notify("config.mixed_precision: this model's fused kernels compute in float32.")
         speed_up(networks, device, bfloat16, config.torch_compile and device.type == "cuda")
 
 

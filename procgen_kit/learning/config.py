@@ -163,6 +163,8 @@ class LearningConfig(SamplingConfig):
     """`complete_episodes` plays on until each episode that has begun is over."""
     mixed_precision: bool = False
     """The model computes in `bfloat16`, on a GPU or a CPU with AVX-512 BF16. Weights do not."""
+    fused_kernels: Annotated[bool, Added(before=True, affects_procgen=False)] = True
+    """On a CPU with AVX2, compute the shipped CNNs with kernels that are compiled for it."""
     torch_compile: bool = False
     """On a GPU, compile the model."""
     cuda_graphs: bool = False

@@ -10,15 +10,15 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from procgen_kit import cpu, interruption
+from procgen_kit import interruption
 from procgen_kit.learning.devices import InBfloat16
+from procgen_kit.learning.threads import available, in_threads
 from procgen_kit.trees import Tree, take
 
 Loss: TypeAlias = Callable[[Any, Tree], tuple[Tensor, dict[str, Tensor]]]
@@ -29,8 +29,6 @@ ERRORS = "errors"
 _ACTIVATION_BYTES = 40 << 20
 """A micro-batch keeps at most this much for its backward pass."""
 _BYTES_WORTH_A_THREAD = 4 << 20
-_MOST_THREADS = 8
-"""More would queue for Python's lock, so each gets more of torch's own threads instead."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Footprint:
 def make_plan(footprint: Footprint, count: int, size: int | None) -> Plan:
     """Plan for `count` samples from sizes, never timings, so that a seed gives the same sums."""
     each = footprint.bytes_per_sample
-    threads = min(cpu.threads(), _MOST_THREADS, each * count // _BYTES_WORTH_A_THREAD)
+    threads = min(available(), each * count // _BYTES_WORTH_A_THREAD)
     fits = 1 << max(3, (_ACTIVATION_BYTES // each).bit_length() - 1)
     # Threads would draw from the one generator in no fixed order.
     return Plan(size or fits, 1 if footprint.is_random else max(1, threads))
@@ -85,10 +83,7 @@ def compute(
     shares = rows.tensor_split(min(plan.threads, len(rows)))
     if len(shares) == 1:
         return work(module, rows)
-    pool = _pool(plan.threads, max(1, cpu.threads() // plan.threads))
-    futures = [pool.submit(work, replica_of(module), share) for share in shares]
-    wait(futures)
-    return functools.reduce(_add, (future.result() for future in futures))
+    return functools.reduce(_add, in_threads(lambda share: work(replica_of(module), share), shares))
 
 
 def of_whole(
@@ -158,12 +153,3 @@ def replica_of(module: nn.Module) -> nn.Module:
     if isinstance(forward := vars(module).get("forward"), InBfloat16):
         vars(replica)["forward"] = forward.for_replica(module, replica)
     return replica
-
-
-@functools.cache
-def _pool(threads: int, threads_each: int) -> ThreadPoolExecutor:
-    def limit_threads() -> None:
-        torch.get_num_threads()  # A thread's first call resets its count, so make that call first.
-        torch.set_num_threads(threads_each)
-
-    return ThreadPoolExecutor(threads, "gradient", limit_threads)

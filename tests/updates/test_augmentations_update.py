@@ -140,7 +140,7 @@ def test_frame_differences_are_those_of_the_augmented_frames(name, channels):
     game = Counting([1])
     game.observation_space = spaces.Box(0, 255, (8, 8, channels), np.uint8)
     stack = FrameStack(game, 3)
-    env, space = FrameDifference(stack), stack.observation_space
+    env, space = FrameDifference(game, 3), stack.observation_space
     frames = noise(STEPS + 1, ENVS, *space.shape)
     frames[..., :-channels] &= 254  # A difference does not hold the older frames' lowest bits.
     frames[..., :-channels] |= frames[..., -channels:].tile(2) & 1
@@ -148,10 +148,10 @@ def test_frame_differences_are_those_of_the_augmented_frames(name, channels):
     config = PPO | {"augmentations": [name]}
     (plain, _), (algorithm, _) = (build("PPO", s, **config) for s in (space, env.observation_space))
     batch = replace(make_batch(plain), observations=frames)
-    differences = torch.from_numpy(env.differences(frames.numpy()))
+    differences = torch.from_numpy(env.stack(np.split(frames.numpy(), 3, -1)))
     augmented = inputs_of_the_network(plain, batch)["observations"]
     found = inputs_of_the_network(algorithm, replace(batch, observations=differences))
-    assert np.array_equal(found["observations"], env.differences(augmented.numpy()))
+    assert np.array_equal(found["observations"], env.stack(np.split(augmented.numpy(), 3, -1)))
 
 
 @pytest.mark.parametrize("run", ["DrAC", "PPG"])

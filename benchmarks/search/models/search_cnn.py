@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from procgen_kit.api import Options, ResidualBlock, frames_to_float, register_model, xavier_init
+from procgen_kit.api import FusedSequential, Options, ResidualBlock, register_model, xavier_init
 
 
 class SearchOptions(Options):
@@ -48,9 +48,8 @@ class SearchCNN(nn.Module):
         side = 1 if options.global_pooling else observation_space.shape[0] >> (2 + len(later))
         head = nn.Linear(width * side**2, options.hidden_size)
         layers += [nn.ReLU(), nn.AdaptiveAvgPool2d(side), nn.Flatten(), head, nn.ReLU()]
-        self.layers = nn.Sequential(*layers)
+        self.layers = FusedSequential(*layers)
         xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        features: Tensor = self.layers((frames_to_float(frames) - 0.4).div_(0.25))
-        return features
+        return self.layers.encode(frames, mean=0.4, std=0.25)
