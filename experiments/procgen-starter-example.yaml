@@ -45,7 +45,7 @@ procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<tr
     num_env_runners: 0            # Extra processes that sample. 0 is fastest on a few cores.
     num_envs_per_env_runner: 64
     train_batch_size: 4096
-    num_gpus_per_learner: 0       # 1 trains on a GPU.
+    # device: cpu                 # By default a usable NVIDIA GPU is taken.
 
     # Learning. Each batch is gone over num_epochs times, one minibatch to a gradient step.
     num_epochs: 2

@@ -70,7 +70,7 @@ class Payoffs(nn.Module):
         """Return the maximum-likelihood Elo ratings, with that of `players[anchor]` at 0."""
         import choix
 
-        wins = self.points[players][:, players].double().cpu().numpy()
+        wins = self.points[players][:, players].cpu().double().numpy()
         strengths = choix.ilsr_pairwise_dense(wins, alpha=0.01, max_iter=10_000, tol=1e-5)
         return ((strengths - strengths[anchor]) * 400 / math.log(10)).tolist()  # type: ignore[no-any-return]
 
@@ -87,7 +87,7 @@ class Payoffs(nn.Module):
         # The largest worst case: the last unknown is a value that no reply may push it below.
         solution = linprog(
             np.append(np.zeros(count), -1),
-            np.column_stack([-payoffs.T.double().cpu().numpy(), np.ones(count)]),
+            np.column_stack([-payoffs.T.cpu().double().numpy(), np.ones(count)]),
             np.zeros(count),
             [np.append(np.ones(count), 0)],
             [1],

@@ -15,6 +15,11 @@ class Track(enum.StrEnum):
     generalization = "generalization"
 
 
+class DeviceType(enum.StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 def _option(metavar: str, help: str, default: str | None = None, **keywords: Any) -> Any:
     shown = f"{help}  [default: {default}]" if default else help
     return typer.Option(metavar=metavar, help=shown, **keywords)
@@ -28,6 +33,10 @@ TrackOption = Annotated[
 Budget = Annotated[float | None, _option("N", "Game steps for each game.", "8e6")]
 TimeLimit = Annotated[float | None, _option("S", "Seconds to train each game.", "7200")]
 Episodes = Annotated[int | None, _option("N", "Episodes that score each game.", "1000", min=1)]
+GradeDevice = Annotated[
+    DeviceType | None,
+    typer.Option(help="Where the agents train and play.  [default: as in train and rollout]"),
+]
 StartupLimit = Annotated[float | None, _option("S", "Seconds to load a submission.", "300")]
 RolloutLimit = Annotated[float | None, _option("S", "Seconds for each rollout.", "3600")]
 MemoryLimit = Annotated[float | None, _option("GB", "A submission's memory.", "75% of it all")]
@@ -68,6 +77,7 @@ def grade(
     local_dir: flags.LocalDir = None,
     json_file: flags.JsonFile = None,
     no_mlflow: flags.NoMlflow = False,
+    device: GradeDevice = None,
     startup_limit: StartupLimit = None,
     rollout_limit: RolloutLimit = None,
     memory_limit: MemoryLimit = None,
@@ -89,6 +99,8 @@ def grade(
     rules = Rules.from_flags(steps=steps, time_limit=time_limit, **chosen)
     limits = _limits(startup_limit, rollout_limit, memory_limit, disk_limit, process_limit)
     if tag and not file:
+        if device:
+            raise InputError("--device: is for -f. A tag trains as its own experiment file says.")
         is_confined = sandbox is not False
         raise typer.Exit(grade_tag(tag, rules, Limits(**limits), is_confined, local_dir, json_file))
     if tag or not file:
@@ -98,7 +110,7 @@ def grade(
             "the sandbox and its limits are for --tag. With -f, your code runs as you."
         )
     where = Destination(local_dir, mlflow=not no_mlflow)
-    raise typer.Exit(grade_file(file, rules, where, json_file))
+    raise typer.Exit(grade_file(file, rules, where, json_file, device and device.value))
 
 
 def validate() -> None:

@@ -64,7 +64,7 @@ Steps = Annotated[int, typer.Option(min=0, help="Instead: whole episodes up to t
 RolloutSeed = Annotated[int | None, typer.Option(min=0, help="Decides levels and actions.")]
 RolloutConfig = Annotated[str, _text("JSON", "Changes to explore, env_config or horizon.")]
 Device = Annotated[
-    str | None, _text("NAME", "Where the policy runs.  [default: cuda if there is one, or cpu]")
+    str | None, _text("NAME", "cpu, cuda, cuda:1 or mps.  [default: a usable cuda, or cpu]")
 ]
 Noise = Annotated[
     list[float] | None,

@@ -17,6 +17,7 @@ from procgen_kit.cli.destinations import check_file, make_writable
 from procgen_kit.cli.launch import RayOptions
 from procgen_kit.cli.train import train
 from procgen_kit.errors import InputError, collecting_notices, located
+from procgen_kit.evaluation.agent import usable_device
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.grading import bubblewrap, results, startup
 from procgen_kit.grading.checkout import checked_out, find_tag
@@ -32,13 +33,20 @@ _TO_GO_ON = "Interrupted. To continue, run the same command again."
 _LEVEL_SEED = ".level-seed"
 
 
-def grade_file(file: Path, rules: Rules, where: Destination, json_file: Path | None) -> int:
+def grade_file(
+    file: Path, rules: Rules, where: Destination, json_file: Path | None, device: str | None = None
+) -> int:
     """Train and score each game by the rules, print the grade, and return the exit status."""
     _check_destinations(where.local_dir, json_file)
     with collecting_notices() as notices:
         entry = Entry.of(file, rules, None)
     for text in notices:
         output.notice(text)
+    if device:
+        with located("--device"):
+            usable_device(device)
+        if hasattr(entry.trials(rules.games[:1])[0].config, "device"):
+            entry = replace(entry, overrides=(*entry.overrides, f"config.device={device}"))
     refusals = startup.refusals(entry)
     games = [game for game in rules.games if game not in refusals]
     trials = entry.trials(games)
@@ -56,8 +64,9 @@ def grade_file(file: Path, rules: Rules, where: Destination, json_file: Path | N
         output.console.print(f"{run.game}, seed {run.seed}: {mean}")
 
     output.console.print(f"Rolling out {rules.episodes:,} episodes of each, on all levels.")
+    machine = replace(this_machine(), gpus=0) if device == "cpu" else this_machine()
     with exiting_on_signals():
-        results.score_all(runs, rules.episodes, this_machine(), announce)
+        results.score_all(runs, rules.episodes, machine, announce, device)
     summary = results.summarize(runs, rules) | {"tag": None, "commit": None}
     return _conclude(summary, folder, json_file)
 

@@ -21,6 +21,7 @@ from procgen_kit.evaluation.rollout import load_policy, on_all_levels
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.learning.devices import IS_MODEL
+from procgen_kit.learning.gpus import find_gpus
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import registry, workspace
@@ -203,7 +204,8 @@ def usable_device(name: str | torch.device) -> torch.device:
         probe.cpu()  # A device such as `meta` holds no data.
         return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
+        problem = find_gpus().problem if str(name).startswith("cuda") else None
+        cause = problem or str(error).partition("\n")[0]
         raise InputError(f"cannot use the device '{name}': {cause}") from None
 
 

@@ -27,6 +27,7 @@ from procgen_kit.evaluation.versus import RandomAgents, Versus
 from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.experiment.trial import Trial, check_rollout_keys
 from procgen_kit.experiment.variants import merged
+from procgen_kit.learning.gpus import find_gpus
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins.env_lookup import find_env
@@ -216,7 +217,8 @@ def _has_levels(trial: Trial) -> bool:
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Return the first GPU if torch can compute on it, or else the CPU."""
+    return torch.device("cuda" if find_gpus().names else "cpu")
 
 
 @contextmanager

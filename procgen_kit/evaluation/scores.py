@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from procgen_kit.errors import InputError, located
-from procgen_kit.evaluation.agent import Agent
+from procgen_kit.evaluation.agent import Agent, usable_device
 from procgen_kit.evaluation.levels import checked_levels
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -46,6 +48,7 @@ def evaluate(
     deterministic: bool = False,
     env_config: dict[str, Any] | None = None,
     callbacks: Callbacks | None = None,
+    device: str | torch.device | None = None,
 ) -> Evaluation:
     """Play whole episodes as `procgen-kit rollout` does: on Procgen, on all levels.
 
@@ -57,6 +60,7 @@ def evaluate(
         deterministic: Take the most likely actions.
         env_config: Changes to the env's options.
         callbacks: Their episode hooks are called. By default, the workspace's callbacks.py.
+        device: Where the policy runs. By default, on the agent's device.
     """
     if levels is not None:
         with located("levels"):
@@ -66,6 +70,10 @@ def evaluate(
     episodes = 100 if episodes is None else episodes
     if type(episodes) is not int or episodes < 1:
         raise InputError(f"episodes: should be a whole number above 0, but is {episodes!r}.")
+    device = agent.device if device is None else usable_device(device)
+    if device.type != "cpu" and agent.trained_as.config.is_stock:
+        run = agent.trained_as.experiment.run
+        raise InputError(f"device: {run} is RLlib's own algorithm, which plays on the CPU.")
     seed = fresh_seed() if seed is None else seed
     trial = agent.trial(env_config=env_config or {}, **{"explore": False} if deterministic else {})
     with preserving_random_state():
@@ -74,7 +82,7 @@ def evaluate(
             agent.weights(),
             episodes,
             seed,
-            agent.device,
+            device,
             callbacks or load_callbacks(),
             per_game=True,
             levels=levels,

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import joblib
 import psutil
-import torch
 
 from procgen_kit.cpu import has_bfloat16
+from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.config import SamplingConfig
+from procgen_kit.learning.gpus import Gpus, find_gpus
 
 _MEMORY_LIMITS = [
     Path("/sys/fs/cgroup/memory.max"),
@@ -28,14 +29,17 @@ class Machine:
     """In a cluster, those of the smallest node."""
     has_bfloat16: bool = False
     """Whether its CPUs are known to multiply `bfloat16` themselves."""
+    local_gpus: Gpus | None = None
+    """What is known of the GPUs beside a trial's own process. Nothing is, in a joined cluster."""
 
 
 def this_machine() -> Machine:
     """Return what this process may use, within its affinity and any container's limits."""
     limits = [file.read_text().strip() for file in _MEMORY_LIMITS if file.exists()]
     memory = min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+    gpus = find_gpus()
     return Machine(
-        joblib.cpu_count(), torch.cuda.device_count(), memory, has_bfloat16=has_bfloat16()
+        joblib.cpu_count(), len(gpus.names), memory, has_bfloat16=has_bfloat16(), local_gpus=gpus
     )
 
 
@@ -58,22 +62,48 @@ def cpus_needed(config: SamplingConfig) -> float:
 
 
 def gpus_needed(config: SamplingConfig) -> float:
-    learning = max(1, _learners(config)) * config.num_gpus_per_learner
-    return learning + config.num_env_runners * config.num_gpus_per_env_runner
+    learner, runner = _gpu_shares(config)
+    return max(1, _learners(config)) * learner + config.num_env_runners * runner
+
+
+def _gpu_shares(config: SamplingConfig) -> tuple[float, float]:
+    """Return the share of a GPU for each learner and each runner, given a named `device`."""
+    device = getattr(config, "device", None)
+    if device not in (None, "auto", "cuda"):
+        return 0, 0
+    return config.num_gpus_per_learner or float(device == "cuda"), config.num_gpus_per_env_runner
 
 
 def fit(trial: Trial, machine: Machine) -> Trial:
-    """Changes where the work is done, and never the number of envs or the batch."""
-    for step in (_fit_runners, _fit_learners, _fit_cpus, _fit_gpus, _fit_speed_ups):
+    """Change where the work is done, but never the number of envs or the batch."""
+    for step in (_choose_device, _fit_runners, _fit_learners, _fit_cpus, _fit_gpus, _fit_speed_ups):
         trial = step(trial, machine)
     return trial
 
 
 def threads_for(trial: Trial, machine: Machine, trials: int) -> int:
-    """The cores that one trial gets when as many run side by side as can."""
+    """Return the cores that one trial gets when as many run side by side as can."""
     needs = ((machine.cpus, cpus_needed(trial.config)), (machine.gpus, gpus_needed(trial.config)))
     side_by_side = min([trials, *(int(have / need) for have, need in needs if need)])
     return max(1, min(machine.cpus // max(1, side_by_side), machine.cpus_per_node or machine.cpus))
+
+
+def _choose_device(trial: Trial, machine: Machine) -> Trial:
+    """Turn `device` into shares of a GPU, and say which GPU is used or why none can be."""
+    config, local = trial.config, machine.local_gpus or Gpus()
+    device, (learner, runner) = getattr(config, "device", None), _gpu_shares(config)
+    if device == "cuda" and not machine.gpus:
+        cause = local.problem or "Remove the key to train on the CPU."
+        raise InputError(f"config.device: is cuda, but no GPU is usable. {cause}")
+    if device == "auto" and machine.gpus and local.names:
+        learner = learner or 1
+    notices = []
+    if local.problem and (device == "auto" or gpus_needed(config)):
+        notices.append(f"{local.problem} Until then, training runs on the CPU.")
+    elif learner and machine.gpus and local.names:
+        names = ", ".join(dict.fromkeys(local.names))
+        notices.append(f"Training on the GPU ({names}). For the CPU, set config.device to cpu.")
+    return trial.with_config(*notices, num_gpus_per_learner=learner, num_gpus_per_env_runner=runner)
 
 
 def _fit_runners(trial: Trial, machine: Machine) -> Trial:
@@ -126,8 +156,10 @@ def _fit_gpus(trial: Trial, machine: Machine) -> Trial:
     if not gpus_needed(config):
         return trial
     if not machine.gpus:
+        is_explained = machine.local_gpus and machine.local_gpus.problem
         notice = "Fitted to this machine: it has no GPU, so training runs on the CPU."
-        return trial.with_config(notice, num_gpus_per_learner=0, num_gpus_per_env_runner=0)
+        notices = [] if is_explained else [notice]
+        return trial.with_config(*notices, num_gpus_per_learner=0, num_gpus_per_env_runner=0)
     if config.num_env_runners <= _room_for_runners(config, machine.gpus):
         return trial
     share = _share(
@@ -143,7 +175,10 @@ def _fit_speed_ups(trial: Trial, machine: Machine) -> Trial:
     acts_on_gpu = config.num_gpus_per_learner and not _learners(config)
     acts_on_gpu = config.num_gpus_per_env_runner if config.num_env_runners else acts_on_gpu
     has_gpu = gpus_needed(config)
-    idle = [] if has_gpu or machine.has_bfloat16 else ["mixed_precision"]
+    is_native = machine.has_bfloat16
+    if has_gpu:  # A cluster's GPUs are not known here, so each of its processes judges its own.
+        is_native = not machine.local_gpus or machine.local_gpus.has_bfloat16
+    idle = [] if is_native else ["mixed_precision"]
     idle += [] if has_gpu else ["torch_compile"]
     idle += [] if acts_on_gpu else ["cuda_graphs", "overlap_inference"]
     if not (idle := [key for key in idle if getattr(config, key, False)]):

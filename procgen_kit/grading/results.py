@@ -67,7 +67,11 @@ def _is_of(folder: RunFolder, run: GradedRun) -> bool:
 
 
 def score_all(
-    runs: Sequence[GradedRun], episodes: int, machine: Machine, on_done: Callable[[GradedRun], None]
+    runs: Sequence[GradedRun],
+    episodes: int,
+    machine: Machine,
+    on_done: Callable[[GradedRun], None],
+    device: str | None = None,
 ) -> None:
     """Roll out the checkpoints that have no score yet, side by side."""
 
@@ -87,7 +91,7 @@ def score_all(
             while waiting and len(running) < room:
                 run, log = waiting.pop(0), tempfile.TemporaryFile()  # noqa: SIM115 - closed below
                 assert run.checkpoint
-                process = start_scoring(run.checkpoint, episodes, machine.cpus // room, log)
+                process = start_scoring(run.checkpoint, episodes, machine.cpus // room, log, device)
                 running.append((run, process, log))
             time.sleep(0.1)
             for run, process, log in [each for each in running if each[1].poll() is not None]:

@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from procgen_kit import cpu
 from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
 from procgen_kit.checkpoints.files import replace_text
@@ -30,16 +32,16 @@ SCORE, FORMAT_VERSION = "score.json", 1
 _MOST_IDLE_MOVES = 1000
 
 
-def score(checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
+def score(checkpoint: Checkpoint, episodes: int, device: str | None = None) -> dict[str, Any]:
     """Play the public levels in this process, and return the contents of `SCORE`."""
     description = checkpoint.description
     game = description.experiment["config"]["env_config"]["env_name"]
     with closing(Referee(game, episodes, PUBLIC_SEED)) as referee:
-        play(checkpoint, episodes, referee)
+        play(checkpoint, episodes, referee, device)
     return score_of(referee, description.sha256[POLICY], description.result["timesteps_total"])
 
 
-def play(checkpoint: Checkpoint, episodes: int, referee: Any) -> None:
+def play(checkpoint: Checkpoint, episodes: int, referee: Any, device: str | None = None) -> None:
     """Play the referee's games with a checkpoint's policy and env, until the referee ends it."""
     trained = stored_trial(checkpoint.description.name, checkpoint.description.experiment)
     config = trained.config
@@ -50,7 +52,7 @@ def play(checkpoint: Checkpoint, episodes: int, referee: Any) -> None:
             checkpoint.weights(),
             episodes,
             derive_seed(config.seed or 0, "grade"),
-            best_device(),
+            torch.device(device) if device else best_device(),
             guard=_Strict(config.env_timeout_s),
             wrap=_MustPlay,
         )
@@ -99,9 +101,11 @@ def stored_score(folder: Path, *checkpoints: Checkpoint) -> dict[str, Any] | Non
     return stored if stored.get("policy_sha256") in digests else None
 
 
-def start_scoring(checkpoint: Checkpoint, episodes: int, threads: int, log: Any) -> Any:
+def start_scoring(
+    checkpoint: Checkpoint, episodes: int, threads: int, log: Any, device: str | None = None
+) -> Any:
     """Start a process that writes the run's `SCORE`, so that a crash fails only one game."""
-    arguments = map(str, (workspace.root(), checkpoint.folder, episodes, threads))
+    arguments = map(str, (workspace.root(), checkpoint.folder, episodes, threads, device or ""))
     return subprocess.Popen(
         [*module_command("procgen_kit.grading.scoring"), *arguments],
         stdin=subprocess.DEVNULL,
@@ -111,12 +115,12 @@ def start_scoring(checkpoint: Checkpoint, episodes: int, threads: int, log: Any)
     )
 
 
-def _main(root: str, folder: str, episodes: str, threads: str) -> None:
+def _main(root: str, folder: str, episodes: str, threads: str, device: str) -> None:
     end_with_parent()
     cpu.configure(int(threads))
     use_workspace(Path(root))
     try:
-        values = score(Checkpoint.open(Path(folder)), int(episodes))
+        values = score(Checkpoint.open(Path(folder)), int(episodes), device)
     except Exception as error:
         sys.exit(report(error))
     replace_text(Path(folder).parent / SCORE, json.dumps(values) + "\n")

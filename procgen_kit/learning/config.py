@@ -131,6 +131,11 @@ class LearningConfig(SamplingConfig):
     """Processes that share each gradient step. With 0 the trial's own process learns."""
     num_cpus_per_learner: NonNegativeFloat = 1
     """CPUs reserved for each of those."""
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"] | None, Added(before=None, affects_procgen=False)
+    ] = "auto"
+    """`auto` (a usable NVIDIA GPU, or else the CPU), `cpu` or `cuda`. Null, the default in a file
+    that gives `num_gpus_per_learner`, leaves it to that key."""
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
@@ -162,7 +167,7 @@ class LearningConfig(SamplingConfig):
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """`complete_episodes` plays on until each episode that has begun is over."""
     mixed_precision: bool = False
-    """The model computes in `bfloat16`, on a GPU or a CPU with AVX-512 BF16. Weights do not."""
+    """The model computes in `bfloat16`, on a GPU from Ampere on or a CPU with AVX-512 BF16."""
     fused_kernels: Annotated[bool, Added(before=True, affects_procgen=False)] = True
     """On a CPU with AVX2, compute the shipped CNNs with kernels that are compiled for it."""
     torch_compile: bool = False
@@ -171,6 +176,12 @@ class LearningConfig(SamplingConfig):
     """Where a GPU chooses the actions, record that once and replay it. For PPO and its kin."""
     overlap_inference: bool = False
     """Where a GPU chooses the actions, it does so for half the envs while the others step."""
+
+    @model_validator(mode="after")
+    def _gpu_share_decides_the_device(self) -> Self:
+        if self.model_fields_set & {"device", "num_gpus_per_learner"} == {"num_gpus_per_learner"}:
+            self.device = None
+        return self
 
     @model_validator(mode="after")
     def _vector_stays_whole(self) -> Self:

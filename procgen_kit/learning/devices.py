@@ -18,25 +18,31 @@ _WARM_UPS = 3
 
 
 def pinned(arrays: Tree, device: torch.device) -> Tree:
-    """For a GPU, like arrays in memory that it can read directly. Their values are not kept."""
+    """Return uninitialised arrays like these in pinned memory, or these if `device` is not CUDA."""
     if device.type != "cuda":
         return arrays
     return tree_map(lambda tensor: _staging(tensor, device).numpy(), to_tensors(arrays))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the work that the GPU has queued."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    """Copy a CPU tensor to `device` without waiting for the GPU. It may be reused at once."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    # `pin_memory` would return a pinned tensor itself, which the caller may then overwrite.
+    return _staging(tensor, device).copy_(tensor).to(device, non_blocking=True)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" or cpu.has_bfloat16()
+    """Return whether `device` computes in `bfloat16` natively, as GPUs do from Ampere on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and cpu.has_bfloat16()
 
 
 def speed_up(
     modules: Iterable[nn.Module], device: torch.device, bfloat16: bool, compiled: bool
 ) -> None:
-    """Changes how their models compute, but not the weights."""
+    """Autocast or compile the models within these modules. Their weights stay as they are."""
     for model in nn.ModuleList(modules).modules():
         if IS_MODEL in vars(model) and "forward" not in vars(model):
             forward: Any = InBfloat16(model.forward, device.type) if bfloat16 else model.forward
@@ -46,7 +52,7 @@ def speed_up(
 
 @dataclass(frozen=True)
 class InBfloat16:
-    """Stands in for a model's `forward`."""
+    """A model's `forward`, run under autocast and returning `float32`."""
 
     forward: Callable[..., Tensor]
     device_type: str
@@ -89,18 +95,29 @@ class Inference:
             self._inputs = tree_map(lambda each: each.to(device, copy=True), given)
             if self._is_graphed:
                 self._record()
+        if self._done:  # If the last start was not finished, its copy may still read the buffers.
+            self._done.synchronize()
         tree_map(Tensor.copy_, self._staged, given)
-        tree_map(_copy_soon, self._inputs, self._staged)
+        try:
+            self._enqueue()
+        finally:
+            if self._done:
+                self._done.record(torch.cuda.current_stream(device))
+        self.is_started = True
+
+    def _enqueue(self) -> None:
+        tree_map(self._copy, self._inputs, self._staged)
         if self._is_graphed:
             self._graph.replay()
         else:
             self._outputs = self._function(self._inputs)
         if self._results is None or not self._is_graphed:  # What a policy records may change.
-            self._results = tree_map(lambda each: _staging(each, device), self._outputs)
-        tree_map(_copy_soon, self._results, self._outputs)
-        if self._done:
-            self._done.record()
-        self.is_started = True
+            self._results = tree_map(lambda each: _staging(each, self._device), self._outputs)
+        tree_map(self._copy, self._results, self._outputs)
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        """Copy asynchronously only where there is an event to wait for."""
+        target.copy_(source, non_blocking=self._done is not None)
 
     def finish(self) -> Tree:
         if self._done:
@@ -121,7 +138,3 @@ class Inference:
                 self._outputs = self._function(self._inputs)
         except RuntimeError as error:
             raise RunError(f"config.cuda_graphs: this model cannot be recorded: {error}") from None
-
-
-def _copy_soon(target: Tensor, source: Tensor) -> None:
-    target.copy_(source, non_blocking=True)

@@ -89,14 +89,15 @@ class Probe:
             for layer in self.module.modules()
             for name, buffer in layer.named_buffers(recurse=False)
         ]
-        generator = torch if self.rows.is_cpu else torch.cuda
+        generator = torch if self.rows.is_cpu else torch.get_device_module(self.rows.device)
+        before = generator.get_rng_state()
         try:
             with preserving_random_state():
-                before = generator.get_rng_state()
                 yield effects
                 if not torch.equal(before, generator.get_rng_state()):
                     effects.add("random")
         finally:
+            generator.set_rng_state(before)
             for layer, name, buffer, saved in buffers:
                 if not torch.equal(getattr(layer, name), saved):
                     effects.add("buffers")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import ray
+import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -12,6 +13,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from procgen_kit import cpu
 from procgen_kit.errors import RunError, report
 from procgen_kit.learning.batch import Batch
+from procgen_kit.learning.transfer import moved
 from procgen_kit.runtime.workers import join_launch
 from procgen_kit.training.learner import Learner
 
@@ -49,7 +51,7 @@ class RemoteLearners:
         self._group = group
 
     def call(self, function: Callable[[Learner], T]) -> T:
-        replies = self._group.foreach_learner(lambda actor: function(actor.learner))
+        replies = self._group.foreach_learner(lambda actor: _on_cpu(function, actor.learner))
         answers: list[T] = list(map(_value, replies))
         return answers[0]
 
@@ -60,6 +62,12 @@ class RemoteLearners:
         return self.call(
             lambda each: each.update(ray.get(shared), timesteps, seconds_left, progress)
         )
+
+
+def _on_cpu(function: Callable[[Learner], T], learner: Learner) -> T:
+    """Return `function(learner)` with its tensors on the CPU, since the caller has no GPU."""
+    answer = function(learner)
+    return answer if learner.device.type == "cpu" else moved(answer, torch.device("cpu"))
 
 
 def _value(reply: Any) -> Any:

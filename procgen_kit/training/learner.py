@@ -14,6 +14,7 @@ from procgen_kit.checkpoints.checkpoint import Snapshot
 from procgen_kit.errors import RunError, print_notice, skipping_breakpoints
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.batch import Batch
+from procgen_kit.learning.transfer import is_off_cpu, moved
 from procgen_kit.seeding import derive_seed, random_state, seed_process, set_random_state
 
 T = TypeVar("T")
@@ -68,8 +69,21 @@ class Learner:
                 metrics: dict[str, float] = self.algorithm._update(batch, timesteps)
         except interruption.Interrupted:
             return None
+        except RuntimeError as error:
+            self._name_parts_left_on_cpu(error)
+            raise
         _require_finite(metrics, (), timesteps)
         return metrics
+
+    def _name_parts_left_on_cpu(self, error: RuntimeError) -> None:
+        if self.device.type == "cpu" or "device" not in str(error):
+            return
+        for name, module in self.algorithm._parts(torch.nn.Module).items():
+            if any(parameter.is_cpu for parameter in module.parameters()):
+                error.add_note(
+                    f"`{name}` has weights on the CPU, but training is on {self.device}. Add"
+                    " `.to(device)` where you build it, or set config.device to cpu."
+                )
 
     def summarize(
         self, mean_return: float | None, timesteps: int
@@ -89,8 +103,12 @@ class Learner:
         return {name: weight.cpu() for name, weight in self.policy.state_dict().items()}
 
     def snapshot(self, with_buffers: bool) -> Snapshot:
-        state = {"algorithm": self.algorithm._state(), "random": random_state()}
-        return Snapshot(self.weights(), state, self.algorithm._buffers() if with_buffers else {})
+        state: dict[str, Any] = {"algorithm": self.algorithm._state(), "random": random_state()}
+        buffers = self.algorithm._buffers() if with_buffers else {}
+        if self.device.type != "cpu":  # A checkpoint is loaded onto the CPU.
+            saved, parts = state["algorithm"] | buffers, self.algorithm._stateful_parts()
+            state["on_device"] = [n for n in saved if n not in parts and is_off_cpu(saved[n])]
+        return Snapshot(self.weights(), state, buffers)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.policy.load_state_dict(snapshot.weights)
@@ -99,6 +117,8 @@ class Learner:
         if self._is_restored and (unused := self.algorithm._unclaimed(state)):
             print_notice(f"This run has no use for the checkpoint's {', '.join(unused)}.")
             state = {name: value for name, value in state.items() if name not in unused}
+        for name in state.keys() & snapshot.state.get("on_device", ()):
+            state[name] = moved(state[name], self.device)
         self.algorithm._restore(state)
         set_random_state(snapshot.state["random"])
 

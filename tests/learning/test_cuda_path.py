@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +14,12 @@ from benchmarks import cuda_path
 from procgen_kit import cpu
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.machine import Machine, fit
-from procgen_kit.learning.devices import Inference, speed_up
+from procgen_kit.learning.devices import Inference, has_bfloat16, send, speed_up
+from procgen_kit.learning.gpus import find_gpus
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.training.preflight import prepare
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not find_gpus().names, reason="needs a GPU")
 CUDA = torch.device("cuda")
 DEVICES = [torch.device("cpu"), pytest.param(CUDA, marks=needs_gpu)]
 LSTM = {"fcnet_hiddens": [8], "use_lstm": True, "lstm_cell_size": 4}
@@ -160,6 +162,47 @@ def test_a_policy_may_begin_to_record_more(device):
         inference.start(np.ones(1))
         assert inference.finish() == dict.fromkeys(keys, 2)
         keys.append("b")
+
+
+def test_a_staging_buffer_is_not_overwritten_while_its_copy_is_in_flight():
+    inference, read = Inference(lambda x: x + 1, torch.device("cpu"), graphed=False), []
+
+    class Event:
+        """Lets the copy read its source only when the host waits, as the slowest GPU would."""
+
+        is_pending = False
+
+        def record(self, stream):
+            self.is_pending = True
+
+        def synchronize(self):
+            if self.is_pending:
+                read.append(inference._staged.item())
+            self.is_pending = False
+
+    inference._done = Event()
+    with mock.patch("torch.cuda.current_stream"):
+        for value in (1.0, 2.0):
+            inference.start(np.array([value]))
+    inference.finish()
+    assert read == [1, 2]
+
+
+@needs_gpu
+def test_a_pinned_tensor_may_be_reused_once_it_is_sent():
+    source = torch.ones(1 << 20).pin_memory()
+    torch.cuda._sleep(10**8)
+    sent = send(source, CUDA)
+    source.zero_()
+    assert sent.all()
+
+
+@pytest.mark.parametrize(("capability", "is_native"), [((7, 0), False), ((8, 0), True)])
+def test_a_gpu_has_bfloat16_from_ampere_on(monkeypatch, capability, is_native):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
+    assert has_bfloat16(CUDA) == is_native
+    assert not has_bfloat16(torch.device("mps"))
 
 
 @needs_gpu
