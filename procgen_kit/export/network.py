@@ -16,6 +16,7 @@ from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.policy import Policy
+from procgen_kit.plugins.tensorflow_models import TensorFlowModel
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.trees import Tree, leaves, to_tensors, tree_map
 
@@ -152,6 +153,8 @@ def _check_exportable(rollout: Rollout) -> None:
         raise InputError("a multi-agent policy cannot be exported.")
     if rollout.env.action_space.shape is None:
         raise InputError("a policy with hybrid actions cannot be exported.")
+    if any(isinstance(layer, TensorFlowModel) for layer in policy.modules()):
+        raise InputError("a TFModelV2 exports only as a SavedModel. Give --out a folder's name.")
     if config.is_stock:
         if policy.is_stateful() or config.observation_filter != "NoFilter":  # type: ignore[attr-defined]
             raise InputError("RLlib's policies export only without memory or a filter.")

@@ -7,7 +7,7 @@ from typing import Any
 from procgen_kit.errors import InputError
 
 _PACKAGES = {
-    "tensorflow": "'keras>=3.10' tensorflow",
+    "tensorflow": "'keras>=3.10' tensorflow tf-keras",
     "onnx": "onnx onnxruntime",
     "bsuite": "'bsuite>=0.3.6,<0.4'",
     "particle-world": "'mpe2>=1.2,<1.3'",

@@ -1,5 +1,6 @@
 """Keras 3 models as torch modules."""
 
+import importlib.util
 import os
 from typing import Any
 
@@ -10,9 +11,16 @@ from procgen_kit.trees import Tree, leaves
 
 
 def import_keras() -> Any:
-    """Keras, on the torch backend."""
+    """Return Keras 3, on the torch backend."""
     os.environ["KERAS_BACKEND"] = "torch"
+    prefer_tf_keras()  # Keras 3 may import TensorFlow, which a TFModelV2 may need later.
     return import_extra("keras", "tensorflow")
+
+
+def prefer_tf_keras() -> None:
+    """Make `tf.keras` mean Keras 2, if that is installed. Call this before TensorFlow's import."""
+    if importlib.util.find_spec("tf_keras"):
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
 
 def is_keras(model: object) -> bool:

@@ -11,11 +11,15 @@ from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError
 from procgen_kit.learning.distributions import distribution_for
 from procgen_kit.options import Options
+from procgen_kit.plugins.tensorflow_graph import TracedModel
+from procgen_kit.plugins.tensorflow_models import TensorFlowModel
 from procgen_kit.sampling.callbacks import HOOKS, Callbacks, Episode
 from procgen_kit.trees import Tree, to_tensors
 
 
 class OldModelFactory:
+    """Builds a `TorchModelV2` or a `TFModelV2`, which has its own action and value heads."""
+
     def __init__(self, model_class: Any) -> None:
         self._model_class = model_class
 
@@ -27,7 +31,14 @@ class OldModelFactory:
         values = options.model_dump()
         config = MODEL_DEFAULTS | values | {"custom_options": values, "custom_model_config": values}
         outputs = distribution_for(actions).width
-        model = self._model_class(observations, actions, outputs, config, "default_model")
+
+        def make_model(space: Space[Any]) -> Any:
+            return self._model_class(space, actions, outputs, config, "default_model")
+
+        if not issubclass(self._model_class, nn.Module):
+            config["vf_share_layers"] = values.get("vf_share_layers", False)  # Ray 0.8's PPO did.
+            return TensorFlowModel(TracedModel(make_model, observations))
+        model = make_model(observations)
         if model.get_initial_state():
             raise InputError("a recurrent TorchModelV2 cannot run here. Use stacked_procgen_env.")
         return _OldModel(model, to_tensors(examples(observations, 2)))

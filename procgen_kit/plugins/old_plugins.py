@@ -1,6 +1,8 @@
 """Letting plug-ins written for Ray 0.8 load and register as they did."""
 
 import functools
+import logging
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from typing import Any
 _USES_RAY = re.compile(rb"^\s*(from|import)\s+ray\b", re.MULTILINE)
 _PORTS = {
     b"build_trainer": "build_trainer is gone from Ray. See docs/migration.md#port-a-trainer.",
-    b"TFModelV2": "TFModelV2 cannot run here. See docs/migration.md#port-a-tensorflow-model.",
+    b"TFModelV2": "See docs/migration.md#tensorflow-models for what a TFModelV2 needs.",
     b"procgen.env": "Delete this file of the 2020 kit: the kit's own takes its place.",
     b"ray.rllib.agents": "Ray 0.8's agents are gone. See docs/migration.md#port-a-trainer.",
     b"ray.rllib.contrib": "Ray 0.8's agents are gone. See docs/migration.md#port-a-trainer.",
@@ -37,12 +39,17 @@ def advice_for(file: Path) -> str:
 
 @functools.cache
 def _redirect_ray() -> None:
+    # Otherwise RLlib imports TensorFlow wherever it is installed, and turns off eager execution.
+    os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"
+    logging.getLogger("ray.rllib.utils.framework").disabled = True
     import ray.rllib.evaluation
     import ray.tune.registry
     from ray.rllib.models import ModelCatalog
 
     from procgen_kit.plugins import old_classes
+    from procgen_kit.plugins.old_tensorflow import redirect_tensorflow
 
+    redirect_tensorflow()
     ModelCatalog.register_custom_model = staticmethod(_register_model)
     ray.tune.register_env = ray.tune.registry.register_env = _register_env
     ray.rllib.evaluation.MultiAgentEpisode = old_classes.OldEpisode
@@ -53,14 +60,15 @@ def _redirect_ray() -> None:
 
 
 def _register_model(name: str, model_class: Any) -> None:
+    from ray.rllib.models.tf.tf_modelv2 import TFModelV2
     from torch import nn
 
     from procgen_kit.options import AnyOptions
     from procgen_kit.plugins.old_classes import OldModelFactory
     from procgen_kit.plugins.registration import register
 
-    if not issubclass(model_class, nn.Module):
-        raise TypeError(f"'{name}' is no torch module")
+    if not issubclass(model_class, nn.Module | TFModelV2):
+        raise TypeError(f"'{name}' is neither a torch.nn.Module nor a TFModelV2")
     register("models", name, OldModelFactory(model_class), AnyOptions, model_class)
 
 

@@ -205,7 +205,7 @@ def test_restore_carries_on_in_a_new_run(fork):
     ("flags", "anchor"),
     [
         (["--run", "custom/Mine"], "port-a-trainer"),
-        (["--run", "PPO", "--set", "config.model.custom_model=in_tf"], "port-a-tensorflow-model"),
+        (["--run", "PPO", "--set", "config.model.custom_model=in_tf"], "tensorflow-models"),
     ],
 )
 @pytest.mark.ray
