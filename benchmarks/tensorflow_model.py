@@ -40,7 +40,8 @@ LEARNING_STEPS, EPISODES = 102_400, 96
 
 def trainer(model: dict[str, Any], seed: int, **changes: Any) -> pk.Trainer:
     config = PPO | changes | {"model": model}
-    return pk.Trainer({"env": "procgen_env_wrapper", "run": "PPO", "config": config}, seed=seed)
+    experiment = {"env": "procgen_env_wrapper", "run": "PPO", "config": config}
+    return pk.Trainer(experiment | {"stop": {"timesteps_total": LEARNING_STEPS}}, seed=seed)
 
 
 def timed(ppo: pk.Trainer) -> tuple[float, float]:
@@ -82,8 +83,7 @@ def show_learning(seeds: list[int]) -> None:
         ):
             with trainer(model, seed) as ppo:
                 before = mean_return(ppo)
-                for _ in range(LEARNING_STEPS // PPO["train_batch_size"]):
-                    ppo.step()
+                ppo.train()
                 print(f"| {name} | {seed} | {before:.1f} | {mean_return(ppo):.1f} |", flush=True)
 
 

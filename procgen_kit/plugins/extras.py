@@ -22,7 +22,7 @@ _PACKAGES = {
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """`extra` is one of the kit's extras, or else the name under which pip knows `module`."""
+    """Import `module`, or say how to install `extra`: one of the kit's, or a package's name."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -22,6 +22,7 @@ class OldModelFactory:
 
     def __init__(self, model_class: Any) -> None:
         self._model_class = model_class
+        self.is_tensorflow = not issubclass(model_class, nn.Module)
 
     def with_heads(
         self, observations: Space[Any], actions: Space[Any], options: Options
@@ -35,8 +36,8 @@ class OldModelFactory:
         def make_model(space: Space[Any]) -> Any:
             return self._model_class(space, actions, outputs, config, "default_model")
 
-        if not issubclass(self._model_class, nn.Module):
-            config["vf_share_layers"] = values.get("vf_share_layers", False)  # Ray 0.8's PPO did.
+        if self.is_tensorflow:
+            config["vf_share_layers"] = values.get("vf_share_layers", False)  # PPO's default.
             return TensorFlowModel(TracedModel(make_model, observations))
         model = make_model(observations)
         if model.get_initial_state():
@@ -45,6 +46,8 @@ class OldModelFactory:
 
 
 class _OldModel(nn.Module):
+    """Gives a `TorchModelV2`'s action parameters and then its value, as one tensor."""
+
     has_heads = True
 
     def __init__(self, model: nn.Module, example: Tree) -> None:

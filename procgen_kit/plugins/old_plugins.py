@@ -32,7 +32,7 @@ def prepare_for(file: Path) -> None:
 
 
 def advice_for(file: Path) -> str:
-    """For a file that failed to load: what it uses that cannot carry over."""
+    """Return advice on the old API that a file uses, to add to the error if it fails to load."""
     source = file.read_bytes()
     return next((f"\n{advice}" for name, advice in _PORTS.items() if name in source), "")
 
