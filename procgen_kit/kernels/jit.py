@@ -20,7 +20,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 FLOAT, BYTE, _INDEX = ir.FloatType(), ir.IntType(8), ir.IntType(64)
-_CACHE_LINE = 16
+CACHE_LINE = 16
 """In floats."""
 _compiling = threading.Lock()
 _local = threading.local()
@@ -206,6 +206,11 @@ class Pointer:
             value = builder.fptoui(value, ir.VectorType(BYTE, self.kernel.lanes))
         builder.store(value, self.address, align=1)
 
+    def prefetch(self) -> None:
+        """Start to bring this address, which need not be valid, into the L2 cache."""
+        kind = ir.FunctionType(ir.VoidType(), [ir.PointerType()])
+        self.kernel.builder.asm(kind, "prefetcht1 ($0)", "r", [self.address], side_effect=True)
+
     def copy(self, source: Pointer, size: int) -> None:
         """Copy so many bytes from `source` to here."""
         builder, kind = self.kernel.builder, ir.VectorType(BYTE, size)
@@ -247,7 +252,7 @@ class Kernel:
     def scratch(self, size: int) -> Pointer:
         """Reserve floats in the calling thread's scratch memory, which starts with any values."""
         start = Pointer(self, self._function.args[0]) + self.scratch_size
-        self.scratch_size += -(-size // _CACHE_LINE) * _CACHE_LINE
+        self.scratch_size += -(-size // CACHE_LINE) * CACHE_LINE
         return start
 
     def accumulator(self, initial: Value) -> Pointer:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from procgen_kit.kernels.jit import Condition, Kernel, Pointer, Value, inside
+from procgen_kit.kernels.jit import CACHE_LINE, Condition, Kernel, Pointer, Value, inside
 from procgen_kit.kernels.matmul import Axis, Rows, matmul
 from procgen_kit.kernels.shapes import Convolution
 
@@ -95,7 +95,9 @@ class Winograd:
 
         with self._blocks(count) as block:
             self._transform(block, x, shape.channels, shape.relu, inputs, halo=1)
-            self._multiply(block, inputs, weights, products, shape.channels, shape.filters)
+            soon = [(x, 1, shape.channels)] + [(y, 0, shape.filters)] * (not shape.pool)
+            soon += [(skip, 0, shape.filters)] * shape.closes_block
+            self._multiply(block, inputs, weights, products, shape.channels, shape.filters, soon)
             self._transform_back(block, products, shape.filters, finish, [skip, y])
 
     def backward(
@@ -130,7 +132,9 @@ class Winograd:
                     [Axis(block[1], filters, channels)],
                     accumulate=True,
                 )
-            self._multiply(block, gradients, weights, others, filters, channels)
+            soon = [(x, 1, channels), (dx, 0, channels)] + [(dy, 1, filters)] * (not shape.pool)
+            soon += [(skip, 0, channels)] * shape.opens_block
+            self._multiply(block, gradients, weights, others, filters, channels, soon)
             self._transform_back(block, others, channels, finish, [x, skip, dx])
 
     def _matrices(self, channels: int) -> Rows:
@@ -198,8 +202,18 @@ class Winograd:
         products: Rows,
         depth: int,
         columns: int,
+        soon: list[tuple[Pointer, int, int]],
     ) -> None:
+        """Emit the 36 products, and meanwhile prefetch what the transforms will need `soon`.
+
+        That is given as images, how many blocks ahead, and their channels.
+        """
         with self._kernel.loop(_POINTS) as point:
+            for images, ahead, channels in soon:
+                lines = -(-_BLOCK * 16 * channels // (CACHE_LINE * _POINTS))
+                start = images + (block[0] + ahead * _BLOCK) * (16 * channels)
+                with self._kernel.loop(lines) as line:
+                    (start + (point * lines + line) * CACHE_LINE).prefetch()
             matmul(
                 self._kernel,
                 Rows(products.start + point * products.stride, columns),
