@@ -1,6 +1,8 @@
 """Running a command while watching the memory of all its processes."""
 
 import contextlib
+import platform
+import re
 import subprocess
 import sys
 import time
@@ -11,6 +13,12 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 KIT = [sys.executable, "-m", "procgen_kit"]
+
+
+def processor() -> str:
+    """Return the CPU's model name."""
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def tree_memory(root: psutil.Process) -> int:

@@ -1,4 +1,4 @@
-"""The PPO workloads that every trainer gets. This needs only torch, as a peer may lack the kit."""
+"""The PPO workloads that every trainer gets. It does not import the kit, which a peer may lack."""
 
 import ctypes
 import importlib.metadata
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -29,14 +31,43 @@ class OnFrames(nn.Sequential):
         return super().forward(frames.permute(0, 3, 1, 2).float() / 255)
 
 
-def impala() -> nn.Module:
-    def conv(before: int, after: int) -> nn.Module:
-        return nn.Conv2d(before, after, 3, padding=1)
+class Differences:
+    """A pool that shows the change since the last frame, and then the newest frame."""
 
+    def __init__(self, pool: Any) -> None:
+        self.pool, self.action_space = pool, pool.action_space
+        self.observation_space = gymnasium.spaces.Box(0, 255, (64, 64, 6), np.uint8)
+        self.halves = np.zeros((len(pool), 64, 64, 3), np.uint8)
+
+    def reset(self, *rows: Any) -> Any:
+        frames, info = self.pool.reset(*rows)
+        self.halves[rows] = frames >> 1
+        return self._joined(np.full_like(frames, 128), frames), info
+
+    def step(self, actions: Any) -> Any:
+        frames, *rest = self.pool.step(actions)
+        before, self.halves = self.halves, frames >> 1
+        return self._joined(self.halves - before + 128, frames), *rest
+
+    def _joined(self, change: Any, frames: Any) -> Any:
+        """Whole pixels are copied, which is the fastest way that NumPy has."""
+        seen = np.empty((len(frames), 64, 64, 2), "V3")
+        seen[..., :1], seen[..., 1:] = change.view("V3"), frames.view("V3")
+        return seen.view(np.uint8)
+
+
+def conv(before: int, after: int) -> nn.Module:
+    return nn.Conv2d(before, after, 3, padding=1)
+
+
+def residual(n: int) -> nn.Module:
+    return Residual(nn.ReLU(), conv(n, n), nn.ReLU(True), conv(n, n))
+
+
+def impala() -> nn.Module:
     layers: list[nn.Module] = []
     for before, n in ((3, 16), (16, 32), (32, 32)):
-        layers += [conv(before, n), nn.MaxPool2d(3, 2, 1)]
-        layers += [Residual(nn.ReLU(), conv(n, n), nn.ReLU(True), conv(n, n)) for _ in range(2)]
+        layers += [conv(before, n), nn.MaxPool2d(3, 2, 1), residual(n), residual(n)]
     return OnFrames(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(2048, 256), nn.ReLU())
 
 
@@ -45,6 +76,14 @@ def nature() -> nn.Module:
     for sizes in ((3, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
         layers += [nn.Conv2d(*sizes), nn.ReLU()]
     return OnFrames(*layers, nn.Flatten(), nn.Linear(1024, 512), nn.ReLU())
+
+
+def compact() -> nn.Module:
+    layers: list[nn.Module] = [nn.Conv2d(6, 16, 4, 2, padding=1), nn.MaxPool2d(3, 2, 1), nn.ReLU()]
+    for before, n in ((16, 32), (32, 64)):
+        layers += [conv(before, n), nn.MaxPool2d(3, 2, 1), residual(n)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 256), nn.ReLU()
+    return OnFrames(*layers, nn.ReLU(), *head)
 
 
 def mlp() -> nn.Module:
@@ -67,7 +106,7 @@ class Workload:
         return self.network != "mlp"
 
     def make_network(self) -> nn.Module:
-        return {"impala": impala, "nature": nature, "mlp": mlp}[self.network]()
+        return {"cpu-hour": compact, "impala": impala, "nature": nature, "mlp": mlp}[self.network]()
 
     def make_pool(self, envs: int) -> Any:
         wheel = importlib.metadata.distribution("PyQt5-Qt5")
@@ -76,14 +115,16 @@ class Workload:
         import envpool
 
         warnings.filterwarnings("ignore", ".*precision lowered")
-        if self.has_frames:
-            return envpool.make_gymnasium("StarpilotEasy-v0", num_envs=envs, channel_first=False)
-        return envpool.make_gymnasium("CartPole-v1", num_envs=envs)
+        if not self.has_frames:
+            return envpool.make_gymnasium("CartPole-v1", num_envs=envs)
+        pool = envpool.make_gymnasium("StarpilotEasy-v0", num_envs=envs, channel_first=False)
+        return Differences(pool) if self.network == "cpu-hour" else pool
 
     def flops_per_step(self) -> float:
-        """One pass to act, and a pass with its gradient in each epoch."""
+        """Count direct convolutions: a pass to act, and a pass with its gradient in each epoch."""
         network = self.make_network()
-        seen = torch.zeros(1, 64, 64, 3) if self.has_frames else torch.zeros(1, 4)
+        channels = 6 if self.network == "cpu-hour" else 3
+        seen = torch.zeros(1, 64, 64, channels) if self.has_frames else torch.zeros(1, 4)
         with FlopCounterMode(display=False) as counter:
             total = network(seen).sum()
             forward = counter.get_total_flops()
@@ -92,14 +133,15 @@ class Workload:
 
 
 WORKLOADS = {
+    "cpu-hour": Workload("cpu-hour", 256, batch=4096, minibatch=512, epochs=1),
     "impala": Workload("impala", 256, batch=2048, minibatch=2048, epochs=3),
     "nature": Workload("nature", 512, batch=4096, minibatch=512, epochs=2),
     "mlp": Workload("mlp", 64, batch=8192, minibatch=1024, epochs=4),
 }
 
 
-def peers_orders() -> tuple[Workload, Path]:
-    """From a peer's command line: its workload, and the folder for all that it writes."""
+def peer_arguments() -> tuple[Workload, Path]:
+    """Return, from a peer's command line, its workload and the folder for all that it writes."""
     return WORKLOADS[sys.argv[1]], Path(sys.argv[2])
 
 

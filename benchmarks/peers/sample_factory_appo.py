@@ -51,7 +51,7 @@ class Recorder(AlgoObserver):
         workloads.report_update(FOLDER, iteration * LOAD.batch)
 
 
-LOAD, FOLDER = workloads.peers_orders()
+LOAD, FOLDER = workloads.peer_arguments()
 register_env("pool", Pool)
 global_model_factory().register_encoder_factory(Network)
 

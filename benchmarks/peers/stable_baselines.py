@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from benchmarks import workloads
 
-LOAD, FOLDER = workloads.peers_orders()
+LOAD, FOLDER = workloads.peer_arguments()
 
 
 class Pool(DummyVecEnv):

@@ -96,4 +96,4 @@ def main(load: workloads.Workload, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*workloads.peers_orders())
+    main(*workloads.peer_arguments())

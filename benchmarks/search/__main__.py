@@ -1,6 +1,6 @@
 """Train each trial of a sweep that results.csv lacks, on one core, and add its row.
 
-    python -m benchmarks.search benchmarks/search/sweeps/one-factor.yaml
+    python -m benchmarks.search benchmarks/search/sweeps/factorial.yaml
 
 The same command continues an interrupted search, and several copies of it share the trials. With
 --speed it trains nothing to the end, but measures each setting's steps per second for speeds.csv,
@@ -10,8 +10,6 @@ so nothing else should be running.
 import argparse
 import contextlib
 import json
-import platform
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +19,7 @@ from typing import Any
 import pandas
 from filelock import FileLock, Timeout
 
+from benchmarks.processes import processor
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.loading.trials import load_trials
@@ -76,10 +75,9 @@ def steps_per_second(trial: Trial) -> int:
     return int(steps / seconds)
 
 
-def processor() -> str:
-    """Return the CPU's model name."""
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
+def by_game(sweep: Path) -> list[Trial]:
+    """Return the sweep's trials with each game's together, so that a game can be judged early."""
+    return sorted(load_trials(sweep), key=lambda trial: str(trial.game), reverse=True)
 
 
 def has_row(table: Path, key: dict[str, Any]) -> bool:
@@ -94,18 +92,18 @@ def add_row(table: Path, row: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweep", type=Path)
+    parser.add_argument("sweeps", type=Path, nargs="+")
     parser.add_argument("--local-dir", type=Path, default=Path("~/ray_results/search"))
     parser.add_argument("--tables", type=Path, default=WORKSPACE, help="The CSV files' folder.")
     parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
     use_workspace(WORKSPACE)
-    trials = load_trials(arguments.sweep)
-    if held_out := {trial.game for trial in trials} - set(TUNING_GAMES):
+    trials = [(sweep.stem, trial) for sweep in arguments.sweeps for trial in by_game(sweep)]
+    if held_out := {trial.game for _, trial in trials} - set(TUNING_GAMES):
         parser.error(f"these games are held out from tuning: {', '.join(sorted(held_out))}.")
 
-    for trial in trials:
-        setting = {"sweep": arguments.sweep.stem, "setting": trial.name}
+    for sweep, trial in trials:
+        setting = {"sweep": sweep, "setting": trial.name}
         if arguments.speed:
             table, key = arguments.tables / "speeds.csv", setting | {"processor": processor()}
             if not has_row(table, key):

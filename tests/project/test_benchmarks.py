@@ -1,10 +1,12 @@
 """That the benchmarks compare like with like. Nothing is timed."""
 
+import numpy as np
 import pytest
-from helpers import Loop
+from helpers import Loop, make_trial
 
 from benchmarks import ppo_speed
 from benchmarks.workloads import WORKLOADS
+from envs.frame_stack import FrameDifference
 from procgen_kit.loading.trials import load_trials
 
 
@@ -19,3 +21,13 @@ def test_the_peers_have_the_kits_network(load, tmp_path):
 
 def test_the_count_of_operations_is_the_known_one():
     assert WORKLOADS["impala"].flops_per_step() == pytest.approx(612e6, rel=0.03)
+
+
+def test_the_peers_see_the_kits_frame_differences():
+    pool = WORKLOADS["cpu-hour"].make_pool(2)
+    first = pool.reset()[0]
+    second = pool.step(np.array([7, 7]))[0]
+    stack = FrameDifference(Loop(make_trial("procgen_env_wrapper", "RandomPolicy")).env, 2).stack
+    assert np.array_equal(second, stack([first[..., 3:], second[..., 3:]]))
+    assert (second[..., :3] != 128).any()
+    assert (pool.reset(np.array([1], np.int32))[0][..., :3] == 128).all()

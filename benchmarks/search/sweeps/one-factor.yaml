@@ -1,4 +1,4 @@
-# The CPU hour's recipe, and then one change to it at a time, for a million steps on each game.
+# The changes to the CPU hour's recipe that cost time, one at a time, for a million steps.
 
 base: &base
   env: stacked_procgen_env
@@ -14,7 +14,6 @@ base: &base
       num_frames: 2
       frame_difference: true
     model: {custom_model: search_cnn}
-    mixed_precision: true
     num_envs_per_env_runner: 64
     train_batch_size: 4096
     minibatch_size: 512
@@ -34,20 +33,6 @@ base: &base
     entropy_coeff: 0.01
     kl_coeff: 0.0
 
-patches:
-  <<: *base
-  config:
-    <<: *config
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-
-small-batches:
-  <<: *base
-  config: {<<: *config, train_batch_size: 2048, minibatch_size: 256}
-
-hl-gauss:
-  <<: *base
-  run: HLGaussPPO
-
 wide:
   <<: *base
   config:
@@ -64,9 +49,9 @@ auxiliary-phase:
     aux_interval: 8
     aux_epochs: 1
 
-lambda-0.8:
+two-epochs:
   <<: *base
-  config: {<<: *config, lambda: 0.8}
+  config: {<<: *config, num_epochs: 2}
 
 unpooled:
   <<: *base
@@ -80,41 +65,8 @@ deep:
     <<: *config
     model: {custom_model: search_cnn, stages: [[16, 1], [32, 2], [64, 2]]}
 
-frame-gap-3:
-  <<: *base
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-
-entropy-0.003:
-  <<: *base
-  config: {<<: *config, entropy_coeff: 0.003}
-
-gamma-0.996:
-  <<: *base
-  config: {<<: *config, gamma: 0.996}
-
 full-first-stage:
   <<: *base
   config:
     <<: *config
     model: {custom_model: search_cnn, first_stage: full, stages: [[32, 0], [32, 1], [64, 1]]}
-
-two-epochs:
-  <<: *base
-  config: {<<: *config, num_epochs: 2}
-
-large-batches:
-  <<: *base
-  config: {<<: *config, train_batch_size: 8192, minibatch_size: 1024}
-
-flattened:
-  <<: *base
-  config:
-    <<: *config
-    model: {custom_model: search_cnn, global_pooling: false}
-
-entropy-0.03:
-  <<: *base
-  config: {<<: *config, entropy_coeff: 0.03}

@@ -1,0 +1,41 @@
+"""Print each change's effect on normalised return, from the factorial sweep's rows of results.csv.
+
+    python -m benchmarks.search.effects
+
+An effect is the mean of the six settings with the change, less that of the six without it. Games
+that lack some of the twelve settings are left out. The standard error is over games.
+"""
+
+from pathlib import Path
+
+import pandas
+
+from procgen_kit.games.options import GameOptions, score_range
+
+_SETTINGS = 12
+
+
+def effects(runs: pandas.DataFrame) -> pandas.DataFrame:
+    """Return the effects by change and game, for runs with `setting`, `game` and `return_at_100`."""
+    changes = runs["setting"].str.get_dummies("_").drop(columns="base").astype(bool)
+    columns = {}
+    for game, rows in runs.groupby("game"):
+        bounds = score_range(GameOptions(distribution_mode="easy"), game)
+        if bounds and rows["setting"].nunique() == _SETTINGS:
+            scores = (rows["return_at_100"] - bounds[0]) / (bounds[1] - bounds[0])
+            on = changes.loc[rows.index]
+            columns[game] = {
+                name: scores[on[name]].mean() - scores[~on[name]].mean() for name in on
+            }
+    return pandas.DataFrame(columns)
+
+
+def main() -> None:
+    runs = pandas.read_csv(Path(__file__).with_name("results.csv"))
+    table = effects(runs[runs["sweep"] == "factorial"])
+    table = table.assign(mean=table.mean(axis=1), standard_error=table.sem(axis=1))
+    print(table.sort_values("mean", ascending=False).round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()
