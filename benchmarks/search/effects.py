@@ -16,7 +16,7 @@ _SETTINGS = 12
 
 
 def effects(runs: pandas.DataFrame) -> pandas.DataFrame:
-    """Return the effects by change and game, for runs with `setting`, `game` and `return_at_100`."""
+    """Return the effects by change and game, for these rows of results.csv."""
     changes = runs["setting"].str.get_dummies("_").drop(columns="base").astype(bool)
     columns = {}
     for game, rows in runs.groupby("game"):
