@@ -25,7 +25,6 @@ cpu-hour:
       custom_model_config:
         global_pooling: true
     num_epochs: 1
-    mixed_precision: true  # On a CPU that lacks bfloat16 it is turned off, with a note.
 
     # Small batches and Muon win back what those two cost in samples.
     num_envs_per_env_runner: 64

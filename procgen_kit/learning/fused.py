@@ -41,7 +41,8 @@ class FusedSequential(nn.Sequential):
             return features
         frames = frames.contiguous()
         parameters = [each for conv in fusion.convolutions for each in (conv.weight, conv.bias)]
-        if torch.is_grad_enabled() or self.training:  # Dropout must draw in a fixed order.
+        may_draw = any(layer.training for layer in fusion.head)  # Threads draw in no fixed order.
+        if torch.is_grad_enabled() or may_draw:
             return _head(fusion, _Convolutions.apply(fusion.shapes, frames, *parameters))
 
         @torch.no_grad()
@@ -56,7 +57,8 @@ class FusedSequential(nn.Sequential):
             return None
         if type(frames) is not Tensor or not frames.is_cpu or frames.dtype != torch.uint8:
             return None
-        if frames.ndim != 4 or not len(frames) or is_customized(self):
+        is_overridden = type(self).forward is not nn.Sequential.forward or is_customized(self)
+        if frames.ndim != 4 or not len(frames) or is_overridden:
             return None
         _, height, width, channels = frames.shape
         fusion = fuse(list(self), (height, width), (1 / (255 * std), -mean / std))
