@@ -1,5 +1,6 @@
 """Observations and actions are trees: an array, or dicts and tuples of arrays."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -7,23 +8,27 @@ import numpy as np
 import torch
 
 Tree: TypeAlias = Any
+_BRANCHES = (dict, tuple)
+_to_array = operator.methodcaller("numpy", force=True)
 
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each array of `tree`, beside the matching arrays of `others`."""
-    if isinstance(tree, dict):
-        if not others:  # The common case, without gathering an empty list for each key.
-            return {key: tree_map(function, value) for key, value in tree.items()}
-        return {
-            key: tree_map(function, value, *[other[key] for other in others])
-            for key, value in tree.items()
-        }
+    if not isinstance(tree, _BRANCHES):
+        return function(tree, *others)
     if isinstance(tree, tuple):
-        return tuple(tree_map(function, *parts) for parts in zip(tree, *others, strict=True))
-    return function(tree, *others)
+        return tuple([tree_map(function, *parts) for parts in zip(tree, *others, strict=True)])
+    if not others:  # The common case, without gathering an empty list for each key.
+        return {key: tree_map(function, value) for key, value in tree.items()}
+    return {
+        key: tree_map(function, value, *[other[key] for other in others])
+        for key, value in tree.items()
+    }
 
 
 def leaves(tree: Tree) -> list[Any]:
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
     found: list[Any] = []
     tree_map(found.append, tree)
     return found
@@ -31,21 +36,29 @@ def leaves(tree: Tree) -> list[Any]:
 
 def take(tree: Tree, index: Any) -> Tree:
     """`array[index]` for each array."""
+    if isinstance(tree, np.ndarray):
+        return tree[index]
     is_vector = isinstance(index, torch.Tensor) and index.ndim == 1 and index.dtype == torch.int64
-    if not (is_vector and index.is_cpu):
-        return tree_map(lambda array: array[index], tree)
+    if not (is_vector and index.is_cpu) or (len(index) and index.min() < 0):
+        return tree_map(operator.itemgetter(index), tree)
 
     def whole_rows(array: Any) -> Any:  # Several times faster for frames.
-        if not isinstance(array, torch.Tensor) or array.ndim == 1 or not array.is_cpu:
-            return array[index]
-        return array.index_select(0, index.where(index >= 0, index + len(array)))
+        is_on_cpu = isinstance(array, torch.Tensor) and array.is_cpu
+        return array.index_select(0, index) if is_on_cpu else array[index]
 
     return tree_map(whole_rows, tree)
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:
     """`array[index] = value` for each array."""
-    tree_map(lambda array, value: array.__setitem__(index, value), tree, values)
+    if isinstance(tree, dict):
+        for key, part in tree.items():
+            put(part, index, values[key])
+    elif isinstance(tree, tuple):
+        for part, value in zip(tree, values, strict=True):
+            put(part, index, value)
+    else:
+        tree[index] = values
 
 
 def to_tensors(tree: Tree, device: torch.device | None = None) -> Tree:
@@ -54,4 +67,4 @@ def to_tensors(tree: Tree, device: torch.device | None = None) -> Tree:
 
 
 def to_arrays(tree: Tree) -> Tree:
-    return tree_map(lambda tensor: np.asarray(tensor.detach().cpu()), tree)
+    return tree_map(_to_array, tree)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from procgen_kit.trees import Tree
 
 _COMMON_FAMILIES = ("procgen", "classic_control", "atari", "box2d")
+_TINY_FAMILIES = ("classic_control", "toy_text")
+"""Their steps are over before a second thread has woken up to share them."""
 _NOT_FOR_ATARI = {
     "reward_clip": "would clip the reported score too. Use config.clip_rewards: true instead.",
     "episodic_life": "would restart the game at each lost life. Episodes are whole games here.",
@@ -137,6 +139,8 @@ class EnvPoolEnvs(Simulator):
         self._task, self._settings, self._threads = task, dict(settings), threads
         self._seeds = watcher.on_made(task, settings, list(seeds))
         self._audit: audit.AuditWriter | None = None
+        if not known_spaces and family(task) in _TINY_FAMILIES:
+            self._threads = threads or 1
         is_atari = not known_spaces and family(task) == "atari"
         # EnvPool's Procgen games accept this setting, but never cut an episode off.
         is_procgen_id = not known_spaces and family(task) == "procgen"
