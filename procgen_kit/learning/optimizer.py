@@ -21,7 +21,7 @@ from procgen_kit.learning.devices import has_bfloat16
 from procgen_kit.learning.gradients import Loss
 from procgen_kit.learning.planner import Planner
 from procgen_kit.learning.schedules import Schedule, value_at
-from procgen_kit.trees import Tree, leaves
+from procgen_kit.trees import Tree, leaves, take
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 _BETA_1, _BETA_2 = 0.9, 0.999
@@ -49,6 +49,7 @@ class Optimizer:
         self._module, self._config = module, config
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         self._steps = [parameter.new_zeros(()) for parameter in self._parameters]
+        self._ones = list(map(torch.ones_like, self._steps))  # Added faster than a Python number.
         self._first, self._second = (
             list(map(torch.zeros_like, self._parameters)) for _ in range(2)
         )
@@ -77,8 +78,10 @@ class Optimizer:
         finally:
             self._set_training(False)
         norm = report["grad_norm"] = torch.stack(torch._foreach_norm(sums)).norm()
-        if self._config.grad_clip is not None:
-            torch._foreach_mul_(sums, (self._config.grad_clip / (norm + 1e-6)).clamp(max=1))
+        clip = self._config.grad_clip
+        # On a GPU, looking at the norm would wait for it.
+        if clip is not None and not (norm.is_cpu and float(norm) + 1e-6 <= clip):
+            torch._foreach_mul_(sums, (clip / (norm + 1e-6)).clamp(max=1))
         self._apply_gradients(sums)
         errors = report.pop(gradients.ERRORS, None)
         for name, value in report.items():
@@ -107,8 +110,9 @@ class Optimizer:
 
         def compute(share: Tensor) -> peers.Sums:
             plan = planner.plan(len(share))
-            if share is everything and plan.is_whole(len(share)):
-                sums, report = gradients.of_whole(module, parameters, loss, data, 1, reached)
+            if plan.is_whole(len(share)):
+                samples = data if share is everything else take(data, share)
+                sums, report = gradients.of_whole(module, parameters, loss, samples, 1, reached)
                 return gradients.own(sums, parameters), report
             return gradients.compute(module, parameters, loss, data, share, plan, reached)
 
@@ -116,7 +120,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _apply_gradients(self, sums: list[Tensor]) -> None:
-        torch._foreach_add_(self._steps, 1)
+        torch._foreach_add_(self._steps, self._ones)
         if self._by_adam:
             self._adam(sums)
         if self._by_muon:

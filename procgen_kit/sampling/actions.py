@@ -1,7 +1,7 @@
 """From a policy's actions to an env's, and back."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -13,6 +13,8 @@ from procgen_kit.trees import Tree, tree_map
 
 def action_converter(space: Space[Any], config: SamplingConfig) -> Callable[[Tree], Tree]:
     converters = tree_map(lambda leaf: _converter(leaf, config), space_tree(space))
+    if callable(converters):
+        return cast(Callable[[Tree], Tree], converters)
     return lambda actions: tree_map(lambda convert, each: convert(each), converters, actions)
 
 

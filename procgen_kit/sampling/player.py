@@ -1,5 +1,6 @@
 """A policy playing a vector env. Training and rollout both go through here."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ from procgen_kit.environments.verdicts import judge_outcome
 from procgen_kit.games.facts import GAME_NAMES
 from procgen_kit.learning.config import SamplingConfig
 from procgen_kit.learning.devices import Inference
+from procgen_kit.learning.numpy_acting import Act, numpy_act
 from procgen_kit.learning.policy import Policy
 from procgen_kit.sampling.actions import action_converter
 from procgen_kit.sampling.callbacks import EPISODE_HOOKS, Callbacks, Episode, overrides
 from procgen_kit.trees import Tree, put, take, to_arrays, to_tensors, tree_map
+
+_STEPS_WORTH_A_TRACE = 16
 
 
 class Move(NamedTuple):
@@ -68,14 +72,15 @@ class EpisodeTracker:
     def begin(self, rows: Rows) -> None:
         meter = self.env._meter
         meter.returns[rows] = meter.lengths[rows] = self._actions_taken[rows] = 0
-        meter.agent_returns[rows] = 0
+        if meter.agent_returns.size:
+            meter.agent_returns[rows] = 0
         first = conformed(self.env.observation_space, self.env.reset(rows), rows.shape)
         put(self.observations, rows, first)
         meter.lost.difference_update(rows.tolist())
         for row in rows.tolist() if self._successes else ():
             self._successes.pop(row, None)
         for row in rows.tolist() if self._hooks else ():
-            first = take(take(self.observations, [row]), 0)
+            first = tree_map(copy.copy, take(self.observations, row))
             self._episodes[row] = Episode(
                 row, self._level_seed(row), last_observation=first, in_evaluation=self.in_evaluation
             )
@@ -98,15 +103,16 @@ class EpisodeTracker:
         if self._config.horizon:
             self._actions_taken[index] += 1
             truncated = truncated | (self._actions_taken[index] >= self._config.horizon)
-        step = step._replace(truncated=truncated & ~step.terminated)
         ends = step.terminated | truncated
+        step = Step(*step[:3], truncated & ~step.terminated, step.info)
         if "is_success" in step.info:
             for at in np.flatnonzero(ends).tolist():
                 if (success := step.info["is_success"][at]) is not None:
                     self._successes[int(rows[at])] = float(np.mean(success))
-        if self._hooks:
+        ended = rows[ends]
+        if "on_episode_step" in self._hooks or (self._hooks and len(ended)):
             self._call_hooks(rows, actions, step, ends)
-        return step, rows[ends]
+        return step, ended
 
     def outcomes(self, ended: Rows) -> list[Outcome]:
         if self._agents:
@@ -136,6 +142,8 @@ class EpisodeTracker:
         return float(meter.returns[row])
 
     def _agent_returns(self, row: int) -> dict[str, float]:
+        if not self._agents:
+            return {}
         return dict(zip(self._agents, self.env._meter.agent_returns[row].tolist(), strict=True))
 
     def _index(self, rows: Rows) -> Rows | slice:
@@ -157,7 +165,7 @@ class EpisodeTracker:
 
     def _call_hooks(self, rows: Rows, actions: Tree, step: Step, ends: Tree) -> None:
         every_step = "on_episode_step" in self._hooks
-        for at in range(len(rows)) if every_step else np.flatnonzero(ends).tolist():
+        for at in range(len(rows)) if every_step else ends.nonzero()[0].tolist():
             row = int(rows[at])
             if row in self.env._meter.lost:
                 continue
@@ -166,7 +174,8 @@ class EpisodeTracker:
             episode.length = int(self.env._meter.lengths[row])
             episode.last_observation = take(step.observations, at)
             episode.last_action = take(actions, at)
-            episode.last_reward = float(np.mean(step.rewards[at]))
+            reward = step.rewards[at]
+            episode.last_reward = float(np.mean(reward) if self._agents else reward)
             episode.last_info = take(dict(step.info), at)
             if every_step:
                 self._callbacks.on_episode_step(episode=episode)
@@ -191,6 +200,8 @@ class Player(EpisodeTracker):
         self._env_indices = first_env + torch.arange(env.num_envs, device=device)
         self._state = tree_map(_copy, policy.initial_state(self._env_indices))
         self._records_levels = False
+        self._numpy_act: Act | None = None
+        self._may_use_numpy = device.type == "cpu"
 
     def tell(self, message: Mapping[str, Any]) -> None:
         """Send an algorithm's message to the env, and from now on record each step's level."""
@@ -219,10 +230,15 @@ class Player(EpisodeTracker):
         """Start inference for one group of `split`, without waiting for it."""
         self._inferences[part.tobytes()].start(take(self.observations, self._index(part)))
 
-    def forget_thoughts(self) -> None:
+    def begin_round(self, steps: int) -> None:
+        """Get ready to play `steps` with weights that may have changed since the last round."""
         for inference in self._inferences.values():
             if inference.is_started:
                 inference.finish()
+        self._numpy_act = None
+        if self._may_use_numpy and steps >= _STEPS_WORTH_A_TRACE:
+            self._numpy_act = numpy_act(self._policy, self.observations, self._config.explore)
+            self._may_use_numpy = self._numpy_act is not None
 
     def _act(self, rows: Rows, seen: Tree) -> tuple[Tree, dict[str, Tree]]:
         if self._state is None:
@@ -237,6 +253,8 @@ class Player(EpisodeTracker):
             if not inference.is_started:
                 self.think(rows)
             actions, extras = inference.finish()
+        elif self._numpy_act:
+            actions, extras = self._numpy_act(self.observations[self._index(rows)])
         else:
             with torch.no_grad():
                 seen = to_tensors(take(self.observations, self._index(rows)), self.device)

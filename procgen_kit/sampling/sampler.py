@@ -55,7 +55,7 @@ class _Recorder:
 
     def record(self, move: Move, part: Rows) -> None:
         """A row is filled by its last part."""
-        row, envs = transitions_of(move), slice(part[0], part[-1] + 1)
+        row, envs = transitions_of(move), slice(int(part[0]), int(part[-1]) + 1)
         if self._columns is None:
             shape = (self.steps, self._envs)
             self._columns = tree_map(lambda a: np.empty((*shape, *a.shape[1:]), a.dtype), row)
@@ -123,7 +123,7 @@ class Sampler:
         if not self._parts:
             player.begin(self._rows)
             self._parts = player.split(self._rows)
-        player.forget_thoughts()
+        player.begin_round(steps)
         recorder = self._recorder = _Recorder(player, steps)
         while recorder.filled < recorder.steps and not interruption.due():
             affordable = int(min(len(self._rows), meter.limit - meter.total))
@@ -140,10 +140,11 @@ class Sampler:
                     player.begin(move.ended)
                     if is_whole:
                         recorder.observe(time, move.ended)
-                # Only if the next row will be whole, since inference advances the memory.
-                left = meter.limit - meter.total - (len(self._rows) - 1 - part[-1])
-                if len(self._parts) > 1 and time < steps and left >= len(self._rows):
-                    player.think(part)
+                if len(self._parts) > 1 and time < steps:
+                    # Only if the next row will be whole, since inference advances the memory.
+                    left = meter.limit - meter.total - (len(self._rows) - 1 - part[-1])
+                    if left >= len(self._rows):
+                        player.think(part)
 
 
 def share_budget(budget: float, runners: int, envs_each: int) -> list[float]:
