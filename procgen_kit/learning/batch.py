@@ -42,9 +42,15 @@ class Batch:
         return self.terminated | self.truncated
 
     def to(self, device: torch.device) -> "Batch":
+        """Return the batch on `device`. On MPS, which lacks `float64`, that becomes `float32`."""
         if self.rewards.device == device:
             return self
-        return replace(self, **tree_map(lambda tensor: tensor.to(device), self._tensors()))
+
+        def move(tensor: Tensor) -> Tensor:
+            is_too_wide = device.type == "mps" and tensor.dtype == torch.float64
+            return (tensor.float() if is_too_wide else tensor).to(device)
+
+        return replace(self, **tree_map(move, self._tensors()))
 
     def _tensors(self) -> dict[str, Tree]:
         return {k: value for k, value in vars(self).items() if k != "source" and value is not None}

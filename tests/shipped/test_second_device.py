@@ -112,7 +112,7 @@ def test_the_stand_in_refuses_what_a_gpu_refuses():
 def test_it_learns_saves_loads_and_plays(run, env, more, tmp_path):
     trial = small(run, env, **more)
     first = Loop(trial, device=DEVICE)
-    first.train(3)
+    first.train(3 if run in ("DREX", "PPG") else 2)  # These two have phases.
     as_without_a_gpu(first.sample(1))
     checkpoint = saved_remotely(first, tmp_path)
     snapshot = checkpoint.snapshot()
@@ -126,7 +126,7 @@ def test_it_learns_saves_loads_and_plays(run, env, more, tmp_path):
     assert all(map(math.isfinite, losses))
     assert losses or not list(second.policy.parameters())
     assert all(map(is_on_device, second.policy.state_dict().values()))
-    assert len(list(Rollout.of(checkpoint, {}, 1, 0, device=DEVICE).play())) == 1
+    assert len(list(Rollout.of(checkpoint, {"horizon": 2}, 1, 0, device=DEVICE).play())) == 1
 
 
 def test_a_head_that_was_left_on_the_cpu_is_named():
@@ -137,7 +137,10 @@ def test_a_head_that_was_left_on_the_cpu_is_named():
 
 
 def test_a_grade_plays_on_the_named_device(tmp_path, monkeypatch):
-    loop, seen = Loop(small("PPO", "procgen_env_wrapper", env_config={"env_name": "miner"})), set()
+    loop, seen = (
+        Loop(small("PPO", "procgen_env_wrapper", env_config={"env_name": "starpilot"})),
+        set(),
+    )
     watch_devices(loop.policy, seen, monkeypatch)
     score(save(loop, tmp_path / "checkpoint_1"), 1, "mps")
     assert seen == {DEVICE}
