@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from fork_server import shared_server
 from gymnasium import spaces
 
 from procgen_kit.api import Callbacks, InputError, Simulator, Step
@@ -70,6 +71,8 @@ def make_trial(*args, **kwargs):
 
 
 def kit(*arguments, cwd=ROOT, status=0, env=None):
+    """Run a command in a process of its own. It and its Ray workers are forks of a server."""
+    env = shared_server().environment | (env or {})
     return run([*KIT, *arguments], cwd=cwd, status=status, env=env)
 
 

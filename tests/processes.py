@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import psutil
+from fork_server import shared_server
 from helpers import KIT
 
 from procgen_kit.runs.result_files import read_results
@@ -20,14 +21,16 @@ def wait_for(condition, seconds=180):
 
 
 class Training(contextlib.AbstractContextManager):
-    def __init__(self, file, *arguments, env=None):
+    def __init__(self, file, *arguments, env=None, forked=True):
+        """Unless it is `forked`, each of its processes is a new interpreter, as a user's are."""
+        env = (shared_server().environment if forked else {}) | (env or {})
         self.folder, self._log = file.parent, file.parent / "train.log"
         command = [*KIT, "train", "-f", file, "--local-dir", self.folder / "out", *arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=self.folder,
-                env=os.environ | (env or {}),
+                env=os.environ | env,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -55,7 +58,7 @@ class Training(contextlib.AbstractContextManager):
     def descendants(self):
         """Every process that it has been seen to start and that still lives."""
         if self.process.poll() is None:
-            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+            self._seen.update(shared_server().descendants(psutil.Process(self.process.pid)))
         return [process for process in self._seen if _is_alive(process)]
 
     def finish(self, status):

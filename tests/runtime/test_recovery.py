@@ -60,7 +60,7 @@ def troubled(kind="none", stop=None, top=None, **config):
 def test_a_run_survives_sigterm_sigkill_and_sigint(folder):
     file = write_experiments(folder, a=troubled(stop={"timesteps_total": 10**9}))
 
-    with Training(file) as training:  # In the middle of sampling that would take minutes.
+    with Training(file, forked=False) as training:  # During sampling that would take minutes.
         training.until(lambda: len(training.rows()) >= 2)
         (folder / "be slow").touch()
         training.until((folder / "is slow").exists)
@@ -72,7 +72,7 @@ def test_a_run_survives_sigterm_sigkill_and_sigint(folder):
     assert last["timesteps_this_iter"] <= 256
     assert Checkpoint.open(newest_checkpoint(folder)).description.result == last
 
-    with Training(file, "--resume") as training:
+    with Training(file, "--resume", forked=False) as training:
         training.until(lambda: len(training.rows()) > last["training_iteration"] + 2)
         training.process.kill()
         training.finish(-signal.SIGKILL)
