@@ -1,3 +1,6 @@
+import functools
+import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -7,7 +10,8 @@ from helpers import ROOT
 
 from procgen_kit import cpu, interruption
 from procgen_kit.cli.app import run_command
-from procgen_kit.plugins import registration
+from procgen_kit.plugins import registration, registry
+from procgen_kit.plugins import workspace as layers
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.plugins.workspace import PACKAGES, SHIPPED_ROOT
 from procgen_kit.runtime.settings import apply_ray_settings
@@ -18,6 +22,25 @@ os.environ["PROCGEN_KIT_NO_MLFLOW"] = "1"  # It adds seconds to a launch. Its ow
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 cpu.configure(1)  # Two threads in each would mostly wait for one another.
 use_workspace(ROOT)
+gc.set_threshold(50_000)  # As in the command: imports make a million lasting objects.
+# RLlib's connectors call inspect.stack(), which searches every module for a frame without a file.
+inspect.modulesbyfile.update(
+    dict.fromkeys(["<frozen runpy>", "<string>", "<remote exec>"], "runpy")
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _read_the_shipped_files_once():
+    """Each look-up of a name reads the plug-in folders, and no test changes the shipped ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in (layers, "modules_in"), (registry, "_files"), (registry, "prepare_for"):
+            patch.setattr(module, name, _cached_in_the_checkout(getattr(module, name)))
+        yield
+
+
+def _cached_in_the_checkout(function):
+    cached = functools.cache(function)
+    return lambda *arguments: (cached if layers.layers() == [ROOT] else function)(*arguments)
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +67,12 @@ def _clean_process(monkeypatch):
 
 
 def _plug_in_modules():
-    roots = (*(f"{name}." for name in PACKAGES), f"{SHIPPED_ROOT}.")
-    return {name: each for name, each in sys.modules.copy().items() if f"{name}.".startswith(roots)}
+    return {name: sys.modules[name] for name in filter(_is_plug_in, list(sys.modules))}
+
+
+@functools.cache
+def _is_plug_in(name):
+    return f"{name}.".startswith(tuple(f"{root}." for root in (*PACKAGES, SHIPPED_ROOT)))
 
 
 @pytest.fixture
@@ -55,6 +82,14 @@ def workspace(tmp_path):
     folder.mkdir()
     use_workspace(folder)
     return folder
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.freeze()  # Otherwise Python spends seconds at exit on collecting what the tests imported.
 
 
 def pytest_collection_modifyitems(items):

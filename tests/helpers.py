@@ -72,7 +72,9 @@ def make_trial(*args, **kwargs):
 
 def kit(*arguments, cwd=ROOT, status=0, env=None):
     """Run a command in a process of its own. It and its Ray workers are forks of a server."""
-    env = shared_server().environment | (env or {})
+    env = env or {}
+    if "FORK_SERVER" not in env:
+        env = shared_server().environment | env
     return run([*KIT, *arguments], cwd=cwd, status=status, env=env)
 
 

@@ -38,7 +38,10 @@ def test_the_wheel_trains_and_rolls_out_in_an_empty_folder(wheel, tmp_path):
     command, starter = venv / "bin/procgen-kit", "experiments/procgen-starter-example.yaml"
     shorten = ["--set", "stop.timesteps_total=512", "--set", "config.num_env_runners=1"]
     shorten += ["--set", "config.num_envs_per_env_runner=4", "--set", "config.num_epochs=1"]
-    run([command, "train", "-f", starter, *shorten, "--local-dir", "out"], cwd=empty)
+    printed = run([command, "train", "-f", starter, *shorten, "--local-dir", "out"], cwd=empty)
+    # Here every process does its own imports, so whatever they print would show.
+    assert all(line.startswith("Note: ") for line in printed.stderr.splitlines()), printed.stderr
+    assert "pid=" not in printed.stdout
     assert "Episode #0" in run([command, "rollout", "out", "--episodes", 1], cwd=empty).stdout
     run([command, "init", "mine"], cwd=empty)
     assert wheel.name in (empty / "mine/requirements.txt").read_text()

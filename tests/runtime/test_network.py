@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+from fork_server import ForkServer
 from helpers import ROOT, SMALL_PPO, experiment, kit, run, write_experiments
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the guard needs a C compiler")
@@ -40,11 +41,15 @@ def test_training_and_rollout_stay_on_loopback(guard, tmp_path):
     file = write_experiments(
         tmp_path, a=experiment("procgen_env_wrapper", stop={"training_iteration": 2}, **config)
     )
-    kit("train", "-f", file, env=environment)
-    kit("rollout", "-f", file, "--video-dir", tmp_path / "videos", env=environment)
+    environment = {name: str(value) for name, value in environment.items()}
+    with ForkServer(environment) as server:  # It imports under the guard, and its forks keep it.
+        # train.py is a real process, which applies the kit's settings before it imports Ray.
+        environment |= server.environment
+        run([sys.executable, ROOT / "train.py", "-f", file], env=environment)
+        kit("rollout", "-f", file, "--video-dir", tmp_path / "videos", env=environment)
 
     assert [line for line in attempts() if line.startswith("refused")] == []
     listeners = {line.split()[-1] for line in attempts() if line.startswith("allowed listen")}
-    assert {"gcs_server", "raylet"} <= listeners
+    assert {"gcs_server", "raylet"} < listeners  # The workers are guarded too.
     assert "ray_results" in (names := {path.name for path in home.iterdir()})
     assert "ray_bootstrap_config.yaml" not in names
