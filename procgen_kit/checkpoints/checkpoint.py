@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import pickle
-import re
 import shutil
 import time
 from collections.abc import Mapping
@@ -21,11 +20,9 @@ from torch import Tensor
 from procgen_kit.checkpoints import safe_pickle
 from procgen_kit.checkpoints.files import sync
 from procgen_kit.errors import InputError, RunError, located
+from procgen_kit.layout import BUFFERS, DESCRIPTION, POLICY, STATE
 
 FORMAT_VERSION = 1
-DESCRIPTION, POLICY, STATE = "checkpoint.json", "policy.safetensors", "training_state.pt"
-BUFFERS = "buffers.pt.lz4"
-FOLDER_NAME = re.compile(r"checkpoint_(\d+)")
 
 
 class DamagedError(InputError):

@@ -7,14 +7,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import (
-    DESCRIPTION,
-    FOLDER_NAME,
-    POLICY,
-    Checkpoint,
-    DamagedError,
-)
+from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError
 from procgen_kit.errors import InputError
+from procgen_kit.layout import DESCRIPTION, FOLDER_NAME, POLICY
 
 Warn = Callable[[str], None]
 _BEST = "best_checkpoint_"

@@ -14,10 +14,12 @@ from procgen_kit.compat.old_rollouts import todays_path
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.layout import ERROR, RECORD
 from procgen_kit.loading.trials import load_trials
-from procgen_kit.runs.folder import ERROR, RECORD, Destination, RunFolder
+from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.ranking import rank, sweep_of
-from procgen_kit.runs.storage import Storage, is_uri
+from procgen_kit.runs.remote import is_uri
+from procgen_kit.runs.storage import Storage
 
 
 def choose_checkpoint(

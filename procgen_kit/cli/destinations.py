@@ -4,14 +4,15 @@ import os
 from pathlib import Path
 
 from procgen_kit.errors import InputError
+from procgen_kit.layout import DESCRIPTION, EXPERIMENT, RECORD, RESULTS, SCORE, TABLE
 
-_RUN_FILES = ("run.json", "result.json", "progress.csv", "experiment.yaml", "score.json")
+_RUN_FILES = (RECORD, RESULTS, TABLE, EXPERIMENT, SCORE)
 
 
 def check_file(file: Path, flag: str) -> None:
     """Refuse a folder, a file that a run or a checkpoint stores, and an unwritable place."""
-    is_stored = file.name in _RUN_FILES and (file.parent / "run.json").exists()
-    if file.exists() and (is_stored or (file.parent / "checkpoint.json").exists()):
+    is_stored = file.name in _RUN_FILES and (file.parent / RECORD).exists()
+    if file.exists() and (is_stored or (file.parent / DESCRIPTION).exists()):
         raise InputError(f"{flag}: {file} belongs to a stored run. Choose another name.")
     if file.is_dir():
         raise InputError(f"{flag}: {file} is a folder. Name a file.")

@@ -26,8 +26,9 @@ from procgen_kit.grading.compliance import begin_audit
 from procgen_kit.grading.limits import Limits
 from procgen_kit.grading.rules import Entry, Rules
 from procgen_kit.grading.sandbox import Sandbox
-from procgen_kit.runs.folder import RECORD, Destination
-from procgen_kit.runs.storage import is_uri
+from procgen_kit.layout import RECORD
+from procgen_kit.runs.folder import Destination
+from procgen_kit.runs.remote import is_uri
 
 _TO_GO_ON = "Interrupted. To continue, run the same command again."
 _LEVEL_SEED = ".level-seed"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from procgen_kit import interruption
 from procgen_kit.errors import InputError, RunError, report
-from procgen_kit.runs.folder import ERROR
+from procgen_kit.layout import ERROR
 from procgen_kit.runs.planning import Run
 from procgen_kit.tracking.progress import ProgressDisplay
 from procgen_kit.tracking.tracker import Tracker

@@ -8,7 +8,7 @@ from procgen_kit.errors import InputError
 from procgen_kit.experiment.yaml_text import dump_yaml
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins import workspace
-from procgen_kit.runs.storage import is_uri
+from procgen_kit.runs.remote import is_uri
 from procgen_kit.runtime.kuberay import IMAGE_HOME, ray_jobs
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from procgen_kit.checkpoints.search import best_checkpoint, numbered
 from procgen_kit.cli import output
 from procgen_kit.cli.ranking import print_ranking
+from procgen_kit.layout import RECORD
 from procgen_kit.plugins import workspace
-from procgen_kit.runs.folder import RECORD, RunFolder
+from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.planning import Run
 from procgen_kit.runs.ranking import rank
 from procgen_kit.runs.result_files import read_results

@@ -160,9 +160,7 @@ class _Translation:
                 self._conditions.add(Condition.PRIORITIZED)
         elif "vtrace_clip_rho_threshold" in accepted:
             rules = rules | keys.IMPALA
-            for key in keys.IGNORED_BY_RLLIB:
-                if config_class.is_stock and config.get(key) is not None:
-                    _check(rules[key], config[key], f"config.{key}")
+        config_class.check_old_keys(config, is_old)
         config = self._section(config, rules, accepted, "config.")
 
         if issubclass(config_class, LearningConfig):
@@ -187,11 +185,6 @@ class _Translation:
             config["evaluation_config"] = self.for_rollout(
                 config["evaluation_config"], env_options, place
             )
-        if is_old and config_class.is_stock and "vf_clip_param" in config:
-            notify(
-                "Today's RLlib clamps the squared error with vf_clip_param."
-                " `run: PPO` keeps the old meaning."
-            )
         return self._with_env_config(config, env_options, "config.")
 
     def _model(
@@ -202,8 +195,8 @@ class _Translation:
             as_mapping(model.pop("custom_options", None), f"{place}custom_options"),
             as_mapping(model.pop("custom_model_config", None), f"{place}custom_model_config"),
         )
-        if config_class.is_stock and not name:
-            accepted: Collection[str] = config_class.stock_model_keys
+        accepted: Collection[str] = config_class.built_in_model_keys(model)
+        if accepted:
             rename_for_rllib(model)
             self._take_atari_keys(model, accepted)
             return self._section(model, keys.MODEL, accepted, place) | (
@@ -224,7 +217,7 @@ class _Translation:
             for key in model.keys() & keys.MODEL.keys() if model.get("use_lstm") else ():
                 rule = keys.MODEL[key]  # The LSTM is the kit's, so the model cannot honour these.
                 if isinstance(rule, Conditional) and rule.condition is Condition.LSTM:
-                    _check(rule.rule, model[key], place + key)
+                    check_rule(rule.rule, model[key], place + key)
             own |= {
                 key: model.pop(key)
                 for key in list(model)
@@ -273,7 +266,7 @@ class _Translation:
             rule, name = None if key in accepted else rules.get(key), key
             if isinstance(rule, Conditional) and rule.condition in self._conditions:
                 rule = rule.rule
-            _check(rule, value, place + key)
+            check_rule(rule, value, place + key)
             if isinstance(rule, Renamed):
                 name = rule.to
             elif rule:
@@ -291,7 +284,8 @@ class _Translation:
         self._inert[(place + key).removeprefix("config.")] = None
 
 
-def _check(rule: Rule | None, value: Any, place: str) -> None:
+def check_rule(rule: Rule | None, value: Any, place: str) -> None:
+    """Raise an InputError if the rule allows only other values."""
     if isinstance(rule, Only) and not rule.allows(value):
         raise InputError(f"{place}: {value!r:.60} is not supported. {rule.instead}")
 

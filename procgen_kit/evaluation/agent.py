@@ -15,9 +15,10 @@ from procgen_kit.checkpoints.search import best_of_run, find_checkpoint
 from procgen_kit.environments.masks import MaskedSpace, require_a_legal_action
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, located, print_notice
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.evaluation.gymnasium_env import GymnasiumVectorEnv
 from procgen_kit.evaluation.needed_files import require_plugin_files
-from procgen_kit.evaluation.rollout import load_policy, on_all_levels
+from procgen_kit.evaluation.rollout import on_all_levels
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.learning.devices import IS_MODEL
@@ -61,17 +62,22 @@ class Agent:
         objects: Objects | None = None,
     ) -> None:
         self.trained_as, self.device, self._objects = trial, usable_device(device), objects or {}
-        self._weights, self._policy = dict(weights), None
+        self._weights = dict(weights)
         self._config = trial.for_rollout({}).config
         with preserving_random_state():
             env = self.trial().make_env([0])
             env.close()
-            if not trial.config.is_stock:
-                self._policy = load_policy(self.trial(), self._weights, env).to(self.device)
+            policy = backend_of(trial.algorithm).load_policy(self.trial(), self._weights, env)
+        self._policy = None if policy is None else policy.to(self.device)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._convert = action_converter(self.action_space, self._config)
         self._example = examples(self.observation_space, 1)
         self._state: Tree = None
+
+    @property
+    def acts_step_by_step(self) -> bool:
+        """Whether it has `act` and `inspect`. RLlib's own agents play only whole episodes."""
+        return self._policy is not None
 
     @property
     def policy(self) -> Policy:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.errors import InputError
+from procgen_kit.layout import RECORD
 from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.plugins.registration import Kind
@@ -39,7 +40,7 @@ def _describe(checkpoint: Checkpoint, kind: Kind, name: str) -> str:
     declaration = re.compile(rf"register\w*\(\s*(name\s*=\s*)?[\"']{re.escape(name)}[\"']".encode())
     what = f"the file in {kind}/ that registers the {kind[:-1]} '{name}'"
     with suppress(OSError, ValueError, LookupError, TypeError):
-        record = json.loads((checkpoint.folder.parent / "run.json").read_bytes())
+        record = json.loads((checkpoint.folder.parent / RECORD).read_bytes())
         trained_in = Path(record["launches"][-1]["workspace"])
         for file in workspace.modules_in(trained_in, kind).values():
             if declaration.search(file.read_bytes()):

@@ -4,16 +4,14 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.compat.translate import translate_rollout_config
@@ -21,9 +19,10 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.environments.spaces import AgentSpace
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, located, notify
-from procgen_kit.evaluation.levels import Assigner, assign_nothing, episode_assigner
+from procgen_kit.evaluation.backend import backend_of, load_policy
+from procgen_kit.evaluation.levels import episode_assigner
 from procgen_kit.evaluation.needed_files import require_plugin_files
-from procgen_kit.evaluation.versus import RandomAgents, Versus
+from procgen_kit.evaluation.versus import RandomAgents
 from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.experiment.trial import Trial, check_rollout_keys
 from procgen_kit.experiment.variants import merged
@@ -33,10 +32,9 @@ from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episode_window import custom_metrics, normalized
-from procgen_kit.sampling.player import EpisodeTracker, Outcome, Player
+from procgen_kit.sampling.player import Outcome
 from procgen_kit.seeding import derive_seed, seed_process
 
-_MOST_ENVS = 16
 _GAME_KEYS = ["env_name", "distribution_mode"]
 
 
@@ -66,29 +64,19 @@ class Rollout:
             episodes = (len(levels) if levels else episodes) * len(games)
         self.trial, self._episodes, self._seed = trial, episodes, seed
         config, callbacks = trial.config, callbacks or Callbacks()
+        backend = backend_of(trial.algorithm)
         # A stream of its own: rollout with the training seed must not replay the training levels.
-        count = 1 if config.is_stock else min(episodes, _MOST_ENVS)
+        count = min(episodes, backend.max_rollout_envs)
         seeds = [derive_seed(seed, "rollout env", row) for row in range(count)]
         self.env = wrap(trial.make_guarded_env(seeds, guard) if guard else trial.make_env(seeds))
         assign = episode_assigner(self.env, games, levels)
-        self.policy: nn.Module
-        self._play: Callable[[int, VideoRecorder], Iterator[Outcome]]
-        if config.is_stock:
-            stand_in: Any = trial.algorithm
-            tracker = EpisodeTracker(self.env, config, callbacks)
-            tracker.in_evaluation = True
-            with _weights_must_fit():
-                stock = stand_in.make_player(trial, weights, tracker)
-            self.policy = stock.runner.module
-            self._play = partial(_play_in_one_env, stock.play, assign)
-        else:
-            self.policy = policy = load_policy(trial, weights, self.env)
-            if opponent := getattr(config, "opponent", None):
-                with located("opponent"):
-                    policy = Versus(policy, *load_opponent(opponent, trial, self.env))
-            player = Player(self.env, policy.to(device), config, device, callbacks)
-            player.in_evaluation = True
-            self._play = partial(play_episodes, player, assign=assign)
+        opponent = None
+        if name := getattr(config, "opponent", None):
+            with located("opponent"):
+                opponent = load_opponent(name, trial, self.env)
+        self.policy, self._play = backend.make_player(
+            trial, weights, self.env, device, callbacks, assign, opponent
+        )
 
     @classmethod
     def of(
@@ -121,15 +109,6 @@ class Rollout:
                 if self._guard:
                     self._guard.note_finished_episodes(1)
                 yield outcome
-
-
-def load_policy(trial: Trial, weights: dict[str, Tensor], env: VectorEnv) -> Policy:
-    """Return the trial's policy for `env`, with a copy of these weights."""
-    policy = trial.make_policy(env.observation_space, env.action_space)
-    with _weights_must_fit():
-        policy.load_state_dict(weights)
-    policy.prepare_rollout()
-    return policy
 
 
 def load_opponent(name: str, trial: Trial, env: VectorEnv) -> tuple[Policy, bool]:
@@ -219,61 +198,6 @@ def _has_levels(trial: Trial) -> bool:
 def best_device() -> torch.device:
     """Return the first GPU if torch can compute on it, or else the CPU."""
     return torch.device("cuda" if find_gpus().names else "cpu")
-
-
-@contextmanager
-def _weights_must_fit() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise InputError(
-            "the weights do not fit. The model, the observation filter or the env's spaces differ"
-            f" from those in training. {error}"
-        ) from None
-
-
-def play_episodes(
-    player: Player, count: int, videos: VideoRecorder, assign: Assigner = assign_nothing
-) -> Iterator[Outcome]:
-    """Begin exactly `count` episodes, finish every one, and yield them in the order they began.
-
-    Stopping at the first `count` to finish would favour short episodes. An episode that a guarded
-    env loses to a fault yields nothing, and is not played again.
-    """
-    playing: dict[int, int] = {}
-    finished: dict[int, Outcome | None] = {}
-    free, begun, reported = np.arange(player.env.num_envs), 0, 0
-    while reported < count:
-        interruption.check()
-        if len(free := free[: count - begun]):
-            for row in free.tolist():
-                assign(row, begun)
-                playing[row], begun = begun, begun + 1
-            player.begin(free)
-            videos.add_frames({row: playing[row] for row in free.tolist()})
-        free = player.move(np.array(sorted(playing))).ended
-        videos.add_frames(playing)
-        for row in free.tolist():
-            number = playing.pop(row)
-            finished[number] = None if row in player.env._meter.lost else player.outcome(row)
-            videos.finish(number)
-        while reported in finished:
-            if outcome := finished.pop(reported):
-                yield outcome
-            reported += 1
-
-
-def _play_in_one_env(
-    play: Callable[[int, VideoRecorder], Iterator[Outcome]],
-    assign: Assigner,
-    count: int,
-    videos: VideoRecorder,
-) -> Iterator[Outcome]:
-    """Assign each episode to env 0 before `play`, which begins one only when asked for it."""
-    assign(0, 0)
-    for played, outcome in enumerate(play(count, videos), 1):
-        yield outcome
-        assign(0, played)
 
 
 def summarize(

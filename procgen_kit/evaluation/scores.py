@@ -8,6 +8,7 @@ import torch
 
 from procgen_kit.errors import InputError, located
 from procgen_kit.evaluation.agent import Agent, usable_device
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.evaluation.levels import checked_levels
 from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.plugins.user_callbacks import load_callbacks
@@ -71,9 +72,8 @@ def evaluate(
     if type(episodes) is not int or episodes < 1:
         raise InputError(f"episodes: should be a whole number above 0, but is {episodes!r}.")
     device = agent.device if device is None else usable_device(device)
-    if device.type != "cpu" and agent.trained_as.config.is_stock:
-        run = agent.trained_as.experiment.run
-        raise InputError(f"device: {run} is RLlib's own algorithm, which plays on the CPU.")
+    with located("device"):
+        backend_of(agent.trained_as.algorithm).check_device(agent.trained_as.experiment.run, device)
     seed = fresh_seed() if seed is None else seed
     trial = agent.trial(env_config=env_config or {}, **{"explore": False} if deterministic else {})
     with preserving_random_state():

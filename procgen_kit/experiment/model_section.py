@@ -46,9 +46,9 @@ class ModelSection(Options):
 def resolve_model(config: LearningConfig) -> dict[str, Any]:
     """The section with its model's options validated and gathered in `custom_model_config`."""
     section = config.model
-    if config.is_stock and not section.get("custom_model"):  # RLlib builds its own network.
-        for key in section.keys() - {"custom_model", *config.stock_model_keys}:
-            raise InputError(f"{_KEY}.{key}: unknown key.{suggest(key, config.stock_model_keys)}")
+    if built_in := config.built_in_model_keys(section):
+        for key in section.keys() - {"custom_model", *built_in}:
+            raise InputError(f"{_KEY}.{key}: unknown key.{suggest(key, built_in)}")
         return section
     own_keys = option_names(ModelSection)
     model = parse_options(ModelSection, {k: section[k] for k in own_keys if k in section}, _KEY)

@@ -50,7 +50,7 @@ def _check_search(trial: Trial, search: Search) -> None:
 
 def _check_population(trials: Sequence[Trial], scheduler: Population) -> None:
     first, ranges = trials[0], scheduler.ranges()
-    if first.config.is_stock:
+    if not first.config.supports_pbt:
         raise InputError(
             "scheduler: pbt needs one of the kit's algorithms. RLlib's own restore their old"
             " settings with their weights."

@@ -83,10 +83,7 @@ class Trial:
     @property
     def reads_ray_data(self) -> bool:
         """RLlib's offline algorithms do, with tasks that need CPUs beside the trial's."""
-        return self.config.is_stock and getattr(self.config, "input_", None) not in (
-            None,
-            "sampler",
-        )
+        return self.config.reads_ray_data
 
     def to_dict(self) -> dict[str, Any]:
         """As it would stand under its name in a file. That resolves to this same trial."""
@@ -165,8 +162,7 @@ class Trial:
         has_agents = isinstance(env.observation_space, AgentSpace)
         if has_agents and config.preprocessor:
             raise InputError(f"'{name}' has several agents, so takes no config.preprocessor.")
-        learns = config.is_stock or isinstance(config, LearningConfig)
-        if learns and has_agents != config.is_multi_agent:
+        if isinstance(config, LearningConfig) and has_agents != config.is_multi_agent:
             env.close()
             raise InputError(
                 f"'{name}' has several agents, but {run} is for one. See docs/multi-agent.md."

@@ -12,6 +12,7 @@ from procgen_kit.environments.faults import layers
 from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.learning.config import SamplingConfig
@@ -147,16 +148,10 @@ class ExportedPolicy(nn.Module):
 
 
 def _check_exportable(rollout: Rollout) -> None:
-    policy: Any = rollout.policy
-    config = rollout.trial.config
-    if config.is_multi_agent:
+    if rollout.trial.config.is_multi_agent:
         raise InputError("a multi-agent policy cannot be exported.")
     if rollout.env.action_space.shape is None:
         raise InputError("a policy with hybrid actions cannot be exported.")
-    if any(isinstance(layer, TensorFlowModel) for layer in policy.modules()):
+    if any(isinstance(layer, TensorFlowModel) for layer in rollout.policy.modules()):
         raise InputError("a TFModelV2 exports only as a SavedModel. Give --out a folder's name.")
-    if config.is_stock:
-        if policy.is_stateful() or config.observation_filter != "NoFilter":  # type: ignore[attr-defined]
-            raise InputError("RLlib's policies export only without memory or a filter.")
-    elif type(policy).forward is nn.Module.forward and not hasattr(policy, "memory"):
-        raise InputError(f"{rollout.trial.experiment.run} has no network to export.")
+    backend_of(rollout.trial.algorithm).check_exportable(rollout.trial, rollout.policy)

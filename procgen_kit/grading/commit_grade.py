@@ -19,8 +19,8 @@ from procgen_kit.grading.referee import Referee
 from procgen_kit.grading.results import GradedRun, summarize
 from procgen_kit.grading.rules import Rules
 from procgen_kit.grading.sandbox import LimitError, Sandbox, Stage, printable, tidy
-from procgen_kit.grading.scoring import FORMAT_VERSION, SCORE, score_of
-from procgen_kit.runs.folder import RECORD
+from procgen_kit.grading.scoring import FORMAT_VERSION, score_of
+from procgen_kit.layout import RECORD, SCORE
 from procgen_kit.subprocesses import module_command
 
 CLIPS = "clips"

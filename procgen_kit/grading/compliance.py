@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.checkpoints.search import valid_checkpoints
 from procgen_kit.environments.audit import FORMAT_VERSION, MARKER, Audit
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.experiment.stop import INTERRUPTED, reached
 from procgen_kit.grading.rules import TRAINING_LEVELS, Rules, check_pool
+from procgen_kit.layout import ERROR, POLICY, RECORD
 from procgen_kit.plugins.algorithm_lookup import find_algorithm
-from procgen_kit.runs.folder import ERROR, RECORD, RunFolder
+from procgen_kit.runs.folder import RunFolder
 from procgen_kit.submission.checks import check_starts_from_nothing
 
 _UNAUDITED = (
@@ -103,8 +105,7 @@ def _steps(audit: Audit, checkpoint: Checkpoint) -> int:
     undelivered = 0
     if runners := config["num_env_runners"]:
         # A remote runner that was lost took a batch with it. RLlib's own may all be ahead by one.
-        is_stock = find_algorithm(description.experiment["run"]).config_class.is_stock
-        undelivered = (
-            max(0, len(played) - (0 if is_stock else runners)) * config["train_batch_size"]
-        )
+        backend = backend_of(find_algorithm(description.experiment["run"]))
+        delivering = 0 if backend.overshoots_budget else runners
+        undelivered = max(0, len(played) - delivering) * config["train_batch_size"]
     return int(max(description.result["timesteps_total"], sum(played) - undelivered))

@@ -47,9 +47,9 @@ def _start_up(grader: RemoteReferee, file: Path, rules: Any) -> None:
 
 def _roll_out(grader: RemoteReferee, folder: Path, rules: Any) -> None:
     from procgen_kit import cpu
-    from procgen_kit.checkpoints.checkpoint import POLICY
     from procgen_kit.grading.results import collect
     from procgen_kit.grading.scoring import play
+    from procgen_kit.layout import POLICY
 
     (run,) = collect(folder, rules, {})
     if not (run.checkpoint and run.folder):

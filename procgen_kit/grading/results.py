@@ -18,7 +18,8 @@ from procgen_kit.games.facts import GAMES
 from procgen_kit.grading.compliance import checkpoint_to_score, is_finished
 from procgen_kit.grading.rules import Rules
 from procgen_kit.grading.scoring import start_scoring, stored_score
-from procgen_kit.runs.folder import RECORD, RunFolder
+from procgen_kit.layout import RECORD
+from procgen_kit.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 _ROLLOUTS_PER_GPU = 4

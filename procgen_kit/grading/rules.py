@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.errors import InputError, located, notify, suggest
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.games.facts import GAMES
 from procgen_kit.loading.stored import as_first_released
@@ -167,7 +168,7 @@ def _changes(trial: Trial, rules: Rules) -> dict[str, Any]:
     if config.env_subprocesses:
         notify("env_subprocesses is turned off, since scoring watches the games of one process.")
         changes["config.env_subprocesses"] = False
-    if config.is_stock:  # It can pass the budget by an iteration, and then the one before counts.
+    if backend_of(trial.algorithm).overshoots_budget:  # Then the iteration before counts.
         changes |= {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
     return changes
 

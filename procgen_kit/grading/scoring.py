@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from procgen_kit import cpu
-from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.environments import pools
 from procgen_kit.environments.faults import FaultGuard
@@ -21,6 +21,7 @@ from procgen_kit.evaluation.rollout import Rollout, best_device
 from procgen_kit.games.facts import normalized
 from procgen_kit.grading.referee import PUBLIC_SEED, Referee
 from procgen_kit.grading.refereed_pools import refereed
+from procgen_kit.layout import POLICY, SCORE
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.plugins import workspace
 from procgen_kit.plugins.registry import use_workspace
@@ -28,7 +29,7 @@ from procgen_kit.seeding import derive_seed
 from procgen_kit.subprocesses import end_with_parent, module_command
 from procgen_kit.trees import Tree
 
-SCORE, FORMAT_VERSION = "score.json", 1
+FORMAT_VERSION = 1
 _MOST_IDLE_MOVES = 1000
 
 

@@ -38,9 +38,10 @@ class PlateauOptions(Options):
 class SamplingConfig(Options):
     """What any algorithm takes, whether or not it learns."""
 
-    is_stock: ClassVar[bool] = False
-    """Whether RLlib's own implementation runs it."""
-    stock_model_keys: ClassVar[tuple[str, ...]] = ()
+    validates_all_values: ClassVar[bool] = True
+    """If false, a wrong number may show only when the algorithm is built."""
+    supports_pbt: ClassVar[bool] = True
+    """Whether another trial's state can be loaded under changed settings."""
     explores_in_rollout: ClassVar[bool] = True
     """If false, rollout has `explore: false` unless it is told otherwise."""
     is_asynchronous: ClassVar[bool] = False
@@ -116,6 +117,20 @@ class SamplingConfig(Options):
     def round_length(self, envs: int) -> int:
         """The steps that each env plays for one call of `learn`, when so many share the work."""
         return -(-self.train_batch_size // envs)
+
+    @property
+    def reads_ray_data(self) -> bool:
+        """Whether training runs Ray Data tasks, which need CPUs beside the trial's."""
+        return False
+
+    @classmethod
+    def built_in_model_keys(cls, model: dict[str, Any]) -> tuple[str, ...]:
+        """Return the keys of a `model` section that RLlib builds, and otherwise none."""
+        return ()
+
+    @classmethod
+    def check_old_keys(cls, config: dict[str, Any], is_old: bool) -> None:
+        """Refuse or note the keys of Ray 0.8 that this algorithm accepts with another meaning."""
 
 
 class LearningConfig(SamplingConfig):

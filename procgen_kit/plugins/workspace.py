@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from procgen_kit.layout import DESCRIPTION, RECORD, RESULTS
+
 PACKAGES = ("algorithms", "models", "envs", "preprocessors")
 CONTENTS = (
     *PACKAGES,
@@ -128,14 +130,14 @@ def is_plugin_module(module: str) -> bool:
 def run_folders(folder: Path) -> Iterator[Path]:
     """Yield each folder at or below `folder` that has a run's record or a checkpoint's."""
     for each, _, files in os.walk(folder):
-        if {"run.json", "checkpoint.json"}.intersection(files):
+        if {RECORD, DESCRIPTION}.intersection(files):
             yield Path(each)
 
 
 def _is_run_folder(folder: Path) -> bool:
-    if os.path.isfile(folder / "run.json"):
-        return os.path.isfile(folder / "result.json") or any(folder.glob("checkpoint_*"))
-    return os.path.isfile(folder / "checkpoint.json")
+    if os.path.isfile(folder / RECORD):
+        return os.path.isfile(folder / RESULTS) or any(folder.glob("checkpoint_*"))
+    return os.path.isfile(folder / DESCRIPTION)
 
 
 def modules(package: str) -> dict[str, Path]:

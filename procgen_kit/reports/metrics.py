@@ -8,7 +8,8 @@ import pyarrow
 import pyarrow.json
 
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.runs.result_files import RESULTS, parse_results
+from procgen_kit.layout import RESULTS
+from procgen_kit.runs.result_files import parse_results
 
 STEPS, SECONDS, ITERATION = "timesteps_total", "time_total_s", "training_iteration"
 TRAINING, EVALUATION = "episode_reward_mean", "evaluation/episode_reward_mean"

@@ -178,8 +178,8 @@ def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:
 
 def _clips(comparison: Comparison) -> tuple[dict[str, bytes], dict[str, str]]:
     """Return a clip of each experiment's lowest seed on each game, and why any is missing."""
-    from procgen_kit.checkpoints.checkpoint import POLICY  # Imports torch.
     from procgen_kit.checkpoints.search import valid_checkpoints
+    from procgen_kit.layout import POLICY
 
     files: dict[str, Path] = {}
     jobs: list[tuple[Path, Path]] = []

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from procgen_kit import layout
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.games.facts import GAMES, normalized
-from procgen_kit.reports import sources
+from procgen_kit.layout import RESULTS
 from procgen_kit.reports.metrics import ENV_FAULTS, EVALUATION, STEPS, TRAINING, parse_metrics
 from procgen_kit.reports.published import openai_ppo
 from procgen_kit.reports.sources import Location, RunSource, find_sources
 from procgen_kit.runs.remote import STORAGE_ERRORS
-from procgen_kit.runs.result_files import RESULTS
 
 FINISHED = "finished"
 ENV_CODE, COMMIT = "env_code", "commit"
@@ -134,7 +134,7 @@ def _read_or_explain(source: RunSource) -> list[ReportedRun]:
     try:
         return _read(source)
     except (InputError, *STORAGE_ERRORS, *_MALFORMED) as fault:
-        cause = f"{sources.RECORD} lacks {fault}" if isinstance(fault, KeyError) else fault
+        cause = f"{layout.RECORD} lacks {fault}" if isinstance(fault, KeyError) else fault
         return [ReportedRun(source, remark=redact(f"It cannot be read: {cause}"))]
 
 
@@ -177,13 +177,13 @@ def _read(source: RunSource) -> list[ReportedRun]:
 
 
 def _record(source: RunSource) -> dict[str, Any]:
-    if (data := source.read(sources.RECORD)) is None:
-        raise InputError(f"it has no {sources.RECORD}")
+    if (data := source.read(layout.RECORD)) is None:
+        raise InputError(f"it has no {layout.RECORD}")
     try:
         record: dict[str, Any] = json.loads(data)
     except ValueError as error:
-        raise InputError(f"{sources.RECORD} is damaged: {error}") from None
-    if (version := record["format_version"]) > sources.FORMAT_VERSION:
+        raise InputError(f"{layout.RECORD} is damaged: {error}") from None
+    if (version := record["format_version"]) > layout.RUN_FORMAT_VERSION:
         raise InputError(f"it has format {version}. Upgrade procgen-kit to read it")
     return record
 
@@ -214,20 +214,20 @@ def _of_game(metrics: dict[str, Any], game: str) -> dict[str, Any]:
 
 def _grade(source: RunSource) -> float | None:
     """Return the graded return, unless the run has been trained further since it was graded."""
-    if sources.SCORE not in source.entries:
+    if layout.SCORE not in source.entries:
         return None
     digests: list[str] = []
     for checkpoint in source.checkpoints():
         with suppress(*_MALFORMED):
-            description = json.loads(source.read(f"{checkpoint}/{sources.DESCRIPTION}") or b"")
+            description = json.loads(source.read(f"{checkpoint}/{layout.DESCRIPTION}") or b"")
             digests.append(description["sha256"]["policy.safetensors"])
         if len(digests) == 2:  # A grade takes the second newest if the newest passed the budget.
             break
     try:
-        score = json.loads(source.read(sources.SCORE) or b"")
+        score = json.loads(source.read(layout.SCORE) or b"")
         return float(score["mean_return"]) if score["policy_sha256"] in digests else None
     except _MALFORMED:
-        raise InputError(f"{sources.SCORE} is damaged") from None
+        raise InputError(f"{layout.SCORE} is damaged") from None
 
 
 def _code_version(launches: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -251,7 +251,7 @@ def _code_version(launches: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _state(run: ReportedRun, is_live: bool, is_cut_short: bool) -> tuple[str, str]:
     reason = run.stop_reason
-    if (error := run.source.read(sources.ERROR)) is not None:
+    if (error := run.source.read(layout.ERROR)) is not None:
         return "failed", redact(error.decode(errors="replace")).strip().rpartition("\n")[2][:300]
     if is_cut_short and not is_live:
         return "half-written", f"{RESULTS} breaks off at line {len(run.metrics[STEPS]) + 1}."

@@ -1,7 +1,6 @@
 """Finding run folders on disk or at a storage URI, and reading their files."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,13 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from procgen_kit.checkpoints.files import try_lock
 from procgen_kit.errors import InputError
+from procgen_kit.layout import FOLDER_NAME, RECORD, RESULTS
 from procgen_kit.runs.remote import STORAGE_ERRORS, RemoteFolder, is_uri
-from procgen_kit.runs.result_files import RESULTS
-
-# The modules that write these files import torch, which takes longer than reading 500 runs.
-RECORD, ERROR, SCORE, DESCRIPTION = "run.json", "error.txt", "score.json", "checkpoint.json"
-FORMAT_VERSION = 1
-CHECKPOINT = re.compile(r"checkpoint_(\d+)")
 
 Location = str | os.PathLike[str]
 
@@ -45,7 +39,7 @@ class RunSource:
 
     def checkpoints(self) -> list[str]:
         """Return the names of the checkpoint folders, newest first."""
-        matches = filter(None, map(CHECKPOINT.fullmatch, self.entries))
+        matches = filter(None, map(FOLDER_NAME.fullmatch, self.entries))
         return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
 
     def is_live(self) -> bool:
@@ -75,7 +69,9 @@ def _on_disk(top: Path) -> Iterator[RunSource]:
     for folder, subfolders, files in os.walk(top):
         if RECORD in files or RESULTS in files:
             yield RunSource(folder, Path(folder).parent.name, frozenset(subfolders + files))
-        subfolders[:] = sorted(s for s in subfolders if s[0] != "." and not CHECKPOINT.fullmatch(s))
+        subfolders[:] = sorted(
+            s for s in subfolders if s[0] != "." and not FOLDER_NAME.fullmatch(s)
+        )
 
 
 def _in_storage(storage: RemoteFolder) -> Iterator[RunSource]:
@@ -89,7 +85,7 @@ def _in_storage(storage: RemoteFolder) -> Iterator[RunSource]:
             entries.setdefault(tuple(parts[:depth]), set()).add(name)
     root = storage.uri.partition("?")[0]
     for path, names in sorted(entries.items()):
-        if names & {RECORD, RESULTS} and not any(map(CHECKPOINT.fullmatch, path)):
+        if names & {RECORD, RESULTS} and not any(map(FOLDER_NAME.fullmatch, path)):
             location, prefix = "/".join([root, *path]), "".join(f"{part}/" for part in path)
             experiment = PurePosixPath(location).parent.name
             yield RunSource(location, experiment, frozenset(names), storage, prefix)

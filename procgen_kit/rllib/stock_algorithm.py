@@ -1,6 +1,5 @@
 """One of RLlib's own algorithms as a trial, with the kit's results and checkpoints."""
 
-import functools
 import pickle
 import threading
 import time
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from ray.rllib.connectors.env_to_module import MeanStdFilter
-from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, DEFAULT_MODULE_ID
 from ray.rllib.utils.filter import RunningStat
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -22,8 +21,8 @@ from procgen_kit.experiment.stop import BY_CALLBACK
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.stock_config import stock_config
-from procgen_kit.rllib.stock_data import arrays_without_pickle
 from procgen_kit.rllib.trainable import RunAlgorithm
+from procgen_kit.runtime.ray_internals import arrays_without_pickle, set_iteration
 from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.sampling.sampler import Sample
 from procgen_kit.seeding import random_state, set_random_state
@@ -36,13 +35,9 @@ _ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha")
 """Learner attributes that RLlib's own state leaves out."""
 
 
-@functools.cache
-def as_trial(rllib_class: type) -> type:
-    """Return a subclass of one of RLlib's algorithms that writes a run directory."""
-    return type(rllib_class.__name__, (StockRun, rllib_class), {})
-
-
 class StockRun(RunAlgorithm):
+    """Mixed into one of RLlib's algorithms, it makes a trial that writes a run directory."""
+
     @classmethod
     def rllib_config(cls, job: Job, timesteps: int) -> Any:
         return stock_config(job, timesteps)
@@ -65,7 +60,7 @@ class StockRun(RunAlgorithm):
 
     def run_iteration(self) -> dict[str, Any]:
         self.recorder.begin_iteration()
-        self._iteration = self.recorder.iteration
+        set_iteration(self, self.recorder.iteration)
         return self.recorder.record(self._metrics(), self)
 
     def checkpoint_now(self) -> int:
@@ -112,9 +107,8 @@ class StockRun(RunAlgorithm):
     def policy_weights(self) -> dict[str, Tensor]:
         state = self.learner_group.get_state(components="learner/rl_module")
         weights = dict(to_tensors(dict(state["learner"]["rl_module"][DEFAULT_MODULE_ID])))
-        pipeline = (
-            self.env_runner._env_to_module if self.env_runner else self.env_to_module_connector
-        )
+        runner = self.env_runner
+        pipeline = env_to_module(runner) if runner else self.env_to_module_connector
         for connector in pipeline[MeanStdFilter] if pipeline else ():
             statistics = RunningStat.from_state(connector.get_state()[None]["running_stats"][0])
             for name in ("num_pushes", "mean_array", "sum_sq_diff_array"):
@@ -145,6 +139,11 @@ class StockRun(RunAlgorithm):
         self.learner_group.foreach_learner(_restore_adapted, values=state["adapted"])
         self._episodes.load_state_dict(state["episodes"])
         set_random_state(state["random"])
+
+
+def env_to_module(runner: Any) -> Any:
+    """Return an env runner's pipeline of connectors from the env to the RLModule."""
+    return dict(runner.get_checkpointable_components())[COMPONENT_ENV_TO_MODULE_CONNECTOR]
 
 
 def _stop_if_due(*_: object) -> None:

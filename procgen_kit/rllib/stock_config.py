@@ -1,6 +1,7 @@
 """A trial as the AlgorithmConfig of one of RLlib's own algorithms."""
 
 import dataclasses
+import functools
 import importlib
 from contextlib import closing
 from typing import Any
@@ -25,7 +26,8 @@ _CATALOGS = {"PPO": "PPO", "APPO": "PPO", "IMPALA": "PPO", "MARWIL": "PPO", "DQN
 _HANDLED_BY_THE_KIT = {"model", "env_config", "seed", "observation_filter"}
 
 
-def stock_config(job: Job, timesteps: int = 0) -> Any:
+def stock_config(job: Job, timesteps: int = 0, updates_filter: bool = True) -> Any:
+    """Return the config that starts after `timesteps`. Rollout freezes the observation filter."""
     trial = job.trial()
     rllib_class = trial.algorithm.rllib_class  # type: ignore[attr-defined]
     config = rllib_class.get_default_config().debugging(log_sys_usage=False, log_level="ERROR")
@@ -54,7 +56,8 @@ def stock_config(job: Job, timesteps: int = 0) -> Any:
         )
     config.env_runners(gym_env_vectorize_mode="vector_entry_point")
     config.debugging(seed=derive_seed(trial.config.seed or 0, "rllib", timesteps) // 2)
-    _set_model(config, job, values, rllib_class.__name__, is_array=bool(observations.shape))
+    _set_connectors(config, values, bool(observations.shape), updates_filter)
+    _set_model(config, job, values, rllib_class.__name__)
     config.algo_class = rllib_class
     return config
 
@@ -71,14 +74,19 @@ def _over_default(name: str, default: Any, value: Any) -> Any:
     return merged(default, value)
 
 
-def _set_model(config: Any, job: Job, values: dict[str, Any], name: str, is_array: bool) -> None:
+def _set_connectors(config: Any, values: dict[str, Any], is_array: bool, updates: bool) -> None:
+    is_ours = values["model"].get("custom_model")
+    steps: list[Any] = [] if is_array or is_ours else [FlattenObservations]
+    if values["observation_filter"] == "MeanStdFilter":
+        steps.append(functools.partial(MeanStdFilter, update_stats=updates))
+    if steps:
+        config.env_runners(env_to_module_connector=lambda *_, **__: [step() for step in steps])
+
+
+def _set_model(config: Any, job: Job, values: dict[str, Any], name: str) -> None:
     model = dict(values["model"])
     is_ours = bool(model.pop("custom_model", None))
     model.pop("custom_model_config", None)
-    steps: list[Any] = [] if is_array or is_ours else [FlattenObservations]
-    steps += [MeanStdFilter] if values["observation_filter"] == "MeanStdFilter" else []
-    if steps:
-        config.env_runners(env_to_module_connector=lambda *_, **__: [step() for step in steps])
     if is_ours:
         if name not in _CATALOGS:
             raise InputError(

@@ -12,7 +12,8 @@ from ray.rllib.utils.from_config import NotProvided
 from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 from procgen_kit.compat import keys
-from procgen_kit.errors import InputError, describe, located, suggest
+from procgen_kit.compat.translate import check_rule
+from procgen_kit.errors import InputError, describe, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig, SamplingConfig
 from procgen_kit.options import Fixed
 from procgen_kit.plugins.named_modules import import_named_module
@@ -45,10 +46,29 @@ _KEEP_OUR_DEFAULT = {"model", "env_config", "evaluation_config", "num_cpus_per_l
 
 
 class StockConfig(LearningConfig):
-    is_stock: ClassVar[bool] = True
-    stock_model_keys: ClassVar[tuple[str, ...]] = tuple(
-        field.name for field in dataclasses.fields(DefaultModelConfig)
-    )
+    validates_all_values: ClassVar[bool] = False
+    supports_pbt: ClassVar[bool] = False
+
+    @classmethod
+    def built_in_model_keys(cls, model: dict[str, Any]) -> tuple[str, ...]:
+        if model.get("custom_model"):
+            return ()
+        return tuple(field.name for field in dataclasses.fields(DefaultModelConfig))
+
+    @classmethod
+    def check_old_keys(cls, config: dict[str, Any], is_old: bool) -> None:
+        for key in keys.IGNORED_BY_RLLIB if "vtrace_clip_rho_threshold" in cls.model_fields else ():
+            if config.get(key) is not None:
+                check_rule((keys.CONFIG | keys.IMPALA)[key], config[key], f"config.{key}")
+        if is_old and "vf_clip_param" in config and "vf_clip_param" in cls.model_fields:
+            notify(
+                "Today's RLlib clamps the squared error with vf_clip_param."
+                " `run: PPO` keeps the old meaning."
+            )
+
+    @property
+    def reads_ray_data(self) -> bool:
+        return getattr(self, "input_", None) not in (None, "sampler")
 
     @model_validator(mode="after")
     def _check_class_paths(self) -> Self:

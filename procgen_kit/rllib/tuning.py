@@ -12,14 +12,14 @@ from typing import Any
 import ray
 from ray import tune
 
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.experiment.machine import Machine, threads_for
-from procgen_kit.experiment.trial import Trial
+from procgen_kit.layout import ERROR
 from procgen_kit.plugins import workspace
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.schedulers import scheduler_for
 from procgen_kit.rllib.trainable import FAILURE
-from procgen_kit.runs.folder import ERROR
 from procgen_kit.runs.planning import Run
 from procgen_kit.runtime.ray_internals import without_runtime_env, without_usage_tags
 from procgen_kit.runtime.signals import Signals
@@ -133,7 +133,7 @@ def run_trials(
             experiments.append(
                 tune.Experiment(
                     "trials",
-                    _trainable(run.trial),
+                    backend_of(run.trial.algorithm).trainable or DenseAlgorithm,
                     config=dataclasses.asdict(job),
                     storage_path=str(scratch),
                     max_failures=_RESTARTS,
@@ -154,11 +154,3 @@ def run_trials(
                 max_concurrent_trials=1 if any(run.trial.reads_ray_data for run in due) else None,
             )
     return observer.errors
-
-
-def _trainable(trial: Trial) -> type:
-    if not trial.config.is_stock:
-        return DenseAlgorithm
-    from procgen_kit.rllib.stock_algorithm import as_trial
-
-    return as_trial(trial.algorithm.rllib_class)  # type: ignore[attr-defined]

@@ -22,11 +22,9 @@ from procgen_kit.evaluation.clips import CLIP
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import with_value
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.layout import ERROR, EXPERIMENT, RECORD, RUN_FORMAT_VERSION
 from procgen_kit.loading.trials import LOCATION_KEYS, KeyTree, given_keys, key_tree, location
 from procgen_kit.runs.remote import escaped, is_uri
-
-FORMAT_VERSION = 1
-RECORD, EXPERIMENT, ERROR = "run.json", "experiment.yaml", "error.txt"
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class RunFolder:
                 " Choose another folder with --local-dir."
             ) from None
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": RUN_FORMAT_VERSION,
             "created": now.timestamp(),
             "label": requested.label,
             "seed": seed,
@@ -112,7 +110,7 @@ class RunFolder:
         """Read the contents of a run.json, masking credentials that release 1 left in it."""
         try:
             record = json.loads(data)
-            if (version := record["format_version"]) > FORMAT_VERSION:
+            if (version := record["format_version"]) > RUN_FORMAT_VERSION:
                 raise InputError(f"{path} has format {version}. Upgrade procgen-kit to read it.")
             _Record.model_validate(record)
         except (ValueError, LookupError, TypeError) as error:

@@ -7,15 +7,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import POLICY, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import Warn, valid_checkpoints
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.stop import INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.layout import ERROR, POLICY, RECORD
 from procgen_kit.loading.stored import Settings, adopted, listed, with_settings
 from procgen_kit.runs.claims import Claims
-from procgen_kit.runs.folder import ERROR, RECORD, Destination, RunFolder
+from procgen_kit.runs.folder import Destination, RunFolder
 from procgen_kit.runs.provenance import this_launch
+from procgen_kit.runs.remote import STORAGE_ERRORS
 from procgen_kit.runs.repair import (
     clear_the_way,
     contents,
@@ -27,7 +29,7 @@ from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runs.result_files import Row, read_results, writing_to
 from procgen_kit.runs.resuming import earlier_runs
 from procgen_kit.runs.source_digests import source_digests
-from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
+from procgen_kit.runs.storage import Storage
 from procgen_kit.runs.transfer import Download
 from procgen_kit.seeding import fresh_seed
 

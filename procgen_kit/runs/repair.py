@@ -6,23 +6,11 @@ import re
 import shutil
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import (
-    DESCRIPTION,
-    FOLDER_NAME,
-    POLICY,
-    Checkpoint,
-    DamagedError,
-)
+from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError
 from procgen_kit.checkpoints.search import numbered
+from procgen_kit.layout import DESCRIPTION, FOLDER_NAME, POLICY, RESULTS, SUPERSEDED
 from procgen_kit.runs.folder import RunFolder
-from procgen_kit.runs.result_files import (
-    RESULTS,
-    SUPERSEDED,
-    merge_results,
-    read_results,
-    replace_results,
-    results_text,
-)
+from procgen_kit.runs.result_files import merge_results, read_results, replace_results, results_text
 
 BEST_FOLDER_NAME = re.compile(r"best_checkpoint_\d+")
 

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from pydantic_core import to_jsonable_python
 
-from procgen_kit.checkpoints.checkpoint import BUFFERS, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import Warn, find_checkpoint
 from procgen_kit.compat.old_rollouts import todays_path
 from procgen_kit.environments.spaces import examples
 from procgen_kit.environments.vector_env import VectorEnv
 from procgen_kit.errors import InputError, describe, located
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.layout import BUFFERS
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import (
     Settings,
@@ -148,7 +150,7 @@ def _try_loading(source: Checkpoint, stored: Trial, trial: Trial) -> None:
     weights = source.weights()
     rollout = Rollout(trial.for_given_weights(), weights, 1, 0, _CPU)
     with closing(rollout.env) as env:
-        if trial.config.is_stock:
+        if backend_of(trial.algorithm).trainable:  # Its state can be loaded only under Ray.
             return
         snapshot = source.snapshot()
         try:

@@ -18,10 +18,7 @@ from typing import Any
 from procgen_kit.checkpoints.files import replace_text
 from procgen_kit.errors import RunError
 from procgen_kit.experiment.variants import flattened
-
-RESULTS, TABLE = "result.json", "progress.csv"
-SUPERSEDED = "superseded"
-"""The subfolder for results and checkpoints that a resumed run did not continue from."""
+from procgen_kit.layout import RESULTS, SUPERSEDED, TABLE
 
 Row = dict[str, Any]
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import FOLDER_NAME
 from procgen_kit.checkpoints.search import Warn, numbered
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.layout import FOLDER_NAME, RECORD
 from procgen_kit.loading.stored import Settings, stored_defaults, stored_trial, with_settings
 from procgen_kit.loading.trials import LOCATION_KEYS
-from procgen_kit.runs.folder import RECORD, Destination, RunFolder, runs_in
+from procgen_kit.runs.folder import Destination, RunFolder, runs_in
 from procgen_kit.runs.storage import Storage
 
 _MAY_CHANGE = (*LOCATION_KEYS, "keep_best_checkpoint")

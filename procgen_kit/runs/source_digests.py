@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gymnasium
 
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.plugins import registry, workspace
 
@@ -21,14 +22,15 @@ _DIGEST_LENGTH = 12
 
 def source_digests(trial: Trial) -> dict[str, str]:
     """Return a digest for each of the trial's env, model, algorithm, preprocessor and callbacks."""
-    model_name = getattr(trial.config, "model", {}).get("custom_model")
-    has_model = model_name or (hasattr(trial.config, "model") and not trial.config.is_stock)
-    model = registry.find("models", model_name or "default") if has_model else None
+    section = getattr(trial.config, "model", None)
+    has_model = section is not None and not trial.config.built_in_model_keys(section)
+    name = (section or {}).get("custom_model") or "default"
+    model = registry.find("models", name) if has_model else None
     preprocessors = workspace.find_file("preprocessors/__init__.py")
     parts: dict[str, Iterable[Path | None]] = {
         "env": _env_files(trial.experiment.env),
         "model": [model.file] if model else [],
-        "algorithm": [] if trial.config.is_stock else _algorithm_files(trial),
+        "algorithm": _algorithm_files(trial),
         "preprocessor": [preprocessors] if trial.config.preprocessor else [],
         "callbacks": [workspace.find_file("callbacks.py")],
     }
@@ -50,6 +52,8 @@ def _env_files(name: str) -> list[Path | None]:
 
 
 def _algorithm_files(trial: Trial) -> Iterator[Path | None]:
+    if backend_of(trial.algorithm).trainable:  # RLlib's own are in no workspace.
+        return
     # algorithms/registry.py imports every algorithm that it names, not only this one.
     file = registry.require("algorithms", trial.experiment.run).file
     if file not in [layer / "algorithms/registry.py" for layer in workspace.layers()]:

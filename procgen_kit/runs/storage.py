@@ -7,15 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import FOLDER_NAME
 from procgen_kit.checkpoints.files import try_lock
 from procgen_kit.errors import InputError
-from procgen_kit.runs.folder import RECORD
-from procgen_kit.runs.remote import STORAGE_ERRORS, RemoteFolder, is_uri
-from procgen_kit.runs.result_files import SUPERSEDED
+from procgen_kit.layout import FOLDER_NAME, RECORD, SUPERSEDED
+from procgen_kit.runs.remote import STORAGE_ERRORS, RemoteFolder
 from procgen_kit.runs.transfer import Download, Upload
-
-__all__ = ["STORAGE_ERRORS", "Storage", "is_uri"]
 
 
 class Storage(RemoteFolder):

@@ -7,10 +7,19 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from procgen_kit.checkpoints.checkpoint import DESCRIPTION, FOLDER_NAME, POLICY, Checkpoint
+from procgen_kit.checkpoints.checkpoint import Checkpoint
 from procgen_kit.checkpoints.search import numbered
+from procgen_kit.layout import (
+    DESCRIPTION,
+    ERROR,
+    FOLDER_NAME,
+    POLICY,
+    RECORD,
+    RESULTS,
+    SUPERSEDED,
+    TABLE,
+)
 from procgen_kit.runs.claims import CLAIM, check_claim
-from procgen_kit.runs.folder import ERROR, RECORD
 from procgen_kit.runs.remote import RemoteFolder
 from procgen_kit.runs.repair import (
     BEST_FOLDER_NAME,
@@ -21,9 +30,6 @@ from procgen_kit.runs.repair import (
     valid,
 )
 from procgen_kit.runs.result_files import (
-    RESULTS,
-    SUPERSEDED,
-    TABLE,
     merge_results,
     read_results,
     readable_results,

@@ -5,11 +5,15 @@ tests/rllib/test_rllib_contract.py pins them, and the methods that procgen_kit/r
 """
 
 import contextlib
+import importlib.util
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
+
+from procgen_kit.errors import InputError
 
 _PRESTART = "--num_prestart_python_workers="
 
@@ -104,3 +108,38 @@ def get_value(key: str) -> str | None:
 
     value = internal_kv._internal_kv_get(key)
     return value.decode() if value else None
+
+
+def set_iteration(trainable: Any, iteration: int) -> None:
+    """Set the count behind `Trainable.iteration`, which only Tune's own `train` advances."""
+    trainable._iteration = iteration
+
+
+@contextlib.contextmanager
+def arrays_without_pickle() -> Iterator[None]:
+    """Override the `np.load(allow_pickle=True)` with which RLlib decodes filters and spaces."""
+    import numpy as np
+
+    load = np.load
+
+    def load_array(file: Any, **_: Any) -> Any:
+        try:
+            return load(file, allow_pickle=False)
+        except ValueError:
+            raise InputError(
+                "holds an array that is not plain data, so it was not loaded."
+            ) from None
+
+    with mock.patch.object(np, "load", load_array):
+        yield
+
+
+@contextlib.contextmanager
+def unpickling_with(loads: Callable[[bytes], Any]) -> Iterator[None]:
+    """Have RLlib decode compressed columns and episodes with `loads` in place of pickle's."""
+    decoders = ["ray.rllib.utils.compression"]
+    decoders += ["msgpack_numpy"] if importlib.util.find_spec("msgpack_numpy") else []
+    with contextlib.ExitStack() as stack:
+        for module in decoders:
+            stack.enter_context(mock.patch(f"{module}.pickle", SimpleNamespace(loads=loads)))
+        yield

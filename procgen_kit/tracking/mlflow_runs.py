@@ -17,7 +17,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from procgen_kit.credentials import redact
 from procgen_kit.evaluation.clips import CLIP
-from procgen_kit.runs.result_files import RESULTS, parse_results
+from procgen_kit.layout import DESCRIPTION, POLICY, RESULTS
+from procgen_kit.runs.result_files import parse_results
 from procgen_kit.tracking.messages import numbers_in
 from procgen_kit.tracking.mlflow_database import ARTIFACTS, open_database
 
@@ -170,7 +171,7 @@ class Mirror:
         )
 
     def _finish(self, run: MirroredRun) -> None:
-        for file in ("policy.safetensors", "checkpoint.json") if run.checkpoint else ():
+        for file in (POLICY, DESCRIPTION) if run.checkpoint else ():
             self._client.log_artifact(run.run_id, f"{run.checkpoint}/{file}", "policy")
         if (clip := Path(run.folder, CLIP)).exists():
             self._client.log_artifact(run.run_id, str(clip))

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.checkpoints.checkpoint import POLICY
 from procgen_kit.checkpoints.search import valid_checkpoints
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import INTERRUPTED
 from procgen_kit.experiment.variants import flattened
+from procgen_kit.layout import POLICY
 from procgen_kit.plugins import workspace
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.planning import Run

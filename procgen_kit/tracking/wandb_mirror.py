@@ -14,7 +14,8 @@ from typing import Any
 
 from procgen_kit.credentials import MASK, redact
 from procgen_kit.evaluation.clips import CLIP
-from procgen_kit.runs.result_files import RESULTS, readable_results
+from procgen_kit.layout import RESULTS
+from procgen_kit.runs.result_files import readable_results
 from procgen_kit.tracking.messages import numbers_in, record_missing_clips, rounds
 
 _SECONDS_BETWEEN_ROUNDS, _SECONDS_BEFORE_A_RETRY = 5, 60

@@ -9,11 +9,11 @@ import torch
 from procgen_kit.checkpoints.pretrained import pinned_sources
 from procgen_kit.datasets.scores import with_reference_returns
 from procgen_kit.environments.spaces import examples
-from procgen_kit.errors import InputError, RunError, collecting_notices, describe, located, notify
+from procgen_kit.errors import InputError, collecting_notices, located
+from procgen_kit.evaluation.backend import backend_of, blaming
 from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine, fit
 from procgen_kit.experiment.trial import Trial
-from procgen_kit.learning.actor_critic import ActorCritic
 from procgen_kit.plugins.user_callbacks import load_callbacks
 from procgen_kit.replay.config import OffPolicyConfig
 from procgen_kit.training.trial_update import try_update
@@ -43,7 +43,7 @@ def prepare(trials: Sequence[Trial], machine: Machine, with_update: bool = False
             ready = with_reference_returns(trial).with_config(*notices, *starts, **sources)
             prepared.append(fit(ready, machine))
             _check_memory(prepared[-1], *sizes, machine)
-            if with_update and is_new and not trial.config.is_stock:
+            if with_update and is_new and not backend_of(trial.algorithm).trainable:
                 with collecting_notices() as notices:
                     try_update(prepared[-1])
                 prepared[-1] = prepared[-1].with_config(*notices)
@@ -53,7 +53,7 @@ def prepare(trials: Sequence[Trial], machine: Machine, with_update: bool = False
 def _kind(trial: Trial) -> str:
     """Return a key that is shared by trials which differ only in seeds and nonzero coefficients."""
     config = trial.config.model_dump(mode="json", exclude={"seed"})
-    if not trial.config.is_stock:  # RLlib checks its values only when it is built.
+    if trial.config.validates_all_values:
         config = {k: bool(v) if isinstance(v, float) else v for k, v in config.items()}
     return json.dumps([trial.experiment.run, trial.experiment.env, config])
 
@@ -80,40 +80,16 @@ def _check_memory(trial: Trial, observation_bytes: int, frames: int, machine: Ma
 
 def _try_out(trial: Trial) -> tuple[int, int]:
     """Return the size of an observation in bytes, and how many frames are stacked in it."""
-    part = f"the env '{trial.experiment.env}' cannot be made"
-    try:
-        with closing(trial.make_env([0])) as env, torch.no_grad():
-            observations = to_tensors(examples(env.observation_space, 2))
-            part = f"config.model: the network fails on observations {env.observation_space}"
-            if trial.config.is_stock:
-                part = "config: RLlib refuses it"
-                trial.algorithm.try_out(trial)  # type: ignore[attr-defined]
-                notify("RLlib's own algorithms can pass timesteps_total by up to one iteration.")
-            else:
-                policy = trial.make_policy(env.observation_space, env.action_space)
-                if (state := policy.initial_state(torch.arange(2))) is None:
-                    policy.act(observations, trial.config.explore)
-                else:
-                    policy.act_with_state(observations, state, trial.config.explore)
-                is_pure = state is None and isinstance(policy, ActorCritic)
-                is_pure &= env.action_space.shape is not None
-                if getattr(trial.config, "cuda_graphs", False) and not is_pure:
-                    raise InputError(
-                        "config.cuda_graphs: is for PPO and its kin, without memory or hybrid"
-                        " actions."
-                    )
-                if trial.config.evaluation_interval and trial.config.is_multi_agent:
-                    part = "config: its evaluation cannot be set up"
-                    weights = policy.state_dict()
-                    Rollout(trial.for_rollout({}), weights, 1, 0, torch.device("cpu")).env.close()
-                part = f"{trial.experiment.run} cannot be set up"
-                with torch.enable_grad():
-                    algorithm = trial.algorithm(trial.config, policy, torch.device("cpu"))
-                if message := algorithm.message_for_envs():
-                    env.receive(message)
-            size = sum(part[0].nbytes for part in leaves(observations))
-            return size, getattr(env.observation_space, "frames", 1)
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        raise InputError(f"{part}: {describe(error)}") from None
+    backend = backend_of(trial.algorithm)
+    with (
+        blaming(f"the env '{trial.experiment.env}' cannot be made"),
+        closing(trial.make_env([0])) as env,
+    ):
+        observations = to_tensors(examples(env.observation_space, 1))
+        backend.try_out(trial, env)
+        if trial.config.evaluation_interval and trial.config.is_multi_agent:
+            with blaming("config: its evaluation cannot be set up"):
+                weights = trial.make_policy(env.observation_space, env.action_space).state_dict()
+                Rollout(trial.for_rollout({}), weights, 1, 0, torch.device("cpu")).env.close()
+    size = sum(part[0].nbytes for part in leaves(observations))
+    return size, getattr(env.observation_space, "frames", 1)

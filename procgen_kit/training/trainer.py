@@ -15,16 +15,18 @@ from procgen_kit.checkpoints.search import find_checkpoint, numbered
 from procgen_kit.environments import audit
 from procgen_kit.errors import InputError, RunError, print_notice, report
 from procgen_kit.evaluation.agent import Agent
+from procgen_kit.evaluation.backend import backend_of
 from procgen_kit.experiment.machine import this_machine
 from procgen_kit.experiment.stop import BY_CALLBACK, INTERRUPTED, reached
 from procgen_kit.experiment.trial import Trial
+from procgen_kit.layout import ERROR
 from procgen_kit.learning.algorithm import Algorithm
 from procgen_kit.loading.from_python import trial_from_python
 from procgen_kit.loading.stored import adopted, stored_trial
 from procgen_kit.plugins import registry, workspace
 from procgen_kit.plugins.objects import Objects, objects_of, remember, with_names
 from procgen_kit.plugins.user_callbacks import given_or_loaded, load_callbacks
-from procgen_kit.runs.folder import ERROR, Destination
+from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs
 from procgen_kit.runs.restore import plan_restore
 from procgen_kit.runs.result_files import writing_to
@@ -371,9 +373,9 @@ class Trainer:
 
 def reasons_for_ray(trial: Trial) -> list[str]:
     """Return whatever in `trial` cannot run in one process."""
-    config = trial.config
+    config, backend = trial.config, backend_of(trial.algorithm)
     needs = {
-        f"run: {trial.experiment.run} is RLlib's own algorithm": config.is_stock,
+        f"run: {trial.experiment.run} is RLlib's own algorithm": backend.trainable,
         "scheduler is set": trial.experiment.scheduler,
         "config.num_env_runners is not 0": config.num_env_runners,
         "config.num_learners is not 0": getattr(config, "num_learners", 0),

@@ -21,8 +21,9 @@ from procgen_kit.errors import RunError, print_notice
 from procgen_kit.experiment.stop import INTERRUPTED
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.runs.exploit import discard_donor_checkpoint
+from procgen_kit.runs.remote import STORAGE_ERRORS
 from procgen_kit.runs.result_files import ResultFiles, writing_to
-from procgen_kit.runs.storage import STORAGE_ERRORS, Storage
+from procgen_kit.runs.storage import Storage
 from procgen_kit.training.best import BestWeights
 
 

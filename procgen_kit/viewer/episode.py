@@ -57,7 +57,7 @@ class Episode:
         self.moments: list[Moment] = []
         self._script: list[Tree] = []
         agent: Agent | None = None
-        if isinstance(player, AgentPlayer) and player.is_stock:
+        if isinstance(player, AgentPlayer) and not player.agent.acts_step_by_step:
             self._script = player.whole_episode(game, level, derive_seed(seed, "agent", level))
         elif player.agent:
             agent = player.agent.fork()

@@ -116,13 +116,12 @@ class AgentPlayer(Player):
         self.name = checkpoint.description.name
         self.detail = f"{steps:,} steps · {folder.name} · {folder.parent.name}"
         self.horizon = min(trial.config.horizon or LONGEST_EPISODE, LONGEST_EPISODE)
-        self.is_stock = trial.config.is_stock
         is_procgen = describe_levels(trial) is not None
         super().__init__(trial.experiment.env, trial.config.env_config, is_procgen)
 
     @property
     def takes_keys(self) -> bool:
-        return super().takes_keys and not self.is_stock
+        return super().takes_keys and self.agent.acts_step_by_step
 
     def whole_episode(self, game: str, level: int, seed: int) -> list[Tree]:
         """Return the actions of one episode. RLlib's own agents cannot play step by step."""

@@ -7,7 +7,7 @@ from helpers import Counting, Loop, make_trial
 
 from procgen_kit.environments.faults import EnvTimeoutError, FaultGuard, Renewing
 from procgen_kit.environments.python_envs import PythonEnvs
-from procgen_kit.evaluation.rollout import play_episodes
+from procgen_kit.evaluation.episodes import play_episodes
 from procgen_kit.evaluation.video import VideoRecorder
 
 

@@ -232,7 +232,7 @@ def actions_taken(space, run):
     log = []
     trial = trial_of(lambda: Strict(VECTOR, space, log), run)
     torch.manual_seed(0)
-    rllib_episode(trial) if trial.config.is_stock else Loop(trial).sample(LENGTH)
+    rllib_episode(trial) if run.startswith("rllib/") else Loop(trial).sample(LENGTH)
     return np.array([action for _, action in log])
 
 

@@ -8,8 +8,9 @@ from helpers import SMALL_PPO, Counting, Loop, kit, make_trial, save
 
 from procgen_kit.checkpoints.search import find_checkpoint
 from procgen_kit.errors import InputError
+from procgen_kit.evaluation.episodes import play_episodes
 from procgen_kit.evaluation.periodic import Evaluator
-from procgen_kit.evaluation.rollout import Rollout, play_episodes, summarize
+from procgen_kit.evaluation.rollout import Rollout, summarize
 from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.sampling.episode_window import EpisodeWindow
 from procgen_kit.sampling.player import Outcome

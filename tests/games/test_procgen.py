@@ -9,7 +9,8 @@ from helpers import DATA, Loop, make_trial, run
 
 from procgen_kit.environments import pools
 from procgen_kit.errors import InputError
-from procgen_kit.evaluation.rollout import play_episodes, summarize
+from procgen_kit.evaluation.episodes import play_episodes
+from procgen_kit.evaluation.rollout import summarize
 from procgen_kit.evaluation.video import VideoRecorder
 from procgen_kit.games.facts import GAMES
 

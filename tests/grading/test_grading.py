@@ -25,7 +25,7 @@ from helpers import (
 )
 from typer.testing import CliRunner
 
-from procgen_kit.checkpoints.checkpoint import POLICY, Snapshot, write_checkpoint
+from procgen_kit.checkpoints.checkpoint import Snapshot, write_checkpoint
 from procgen_kit.cli import grade as grade_command
 from procgen_kit.cli.app import app
 from procgen_kit.environments import audit
@@ -38,6 +38,7 @@ from procgen_kit.grading.results import collect
 from procgen_kit.grading.rules import Entry, Rules
 from procgen_kit.grading.scoring import score, stored_score
 from procgen_kit.grading.startup import check_game
+from procgen_kit.layout import POLICY
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.runs.folder import Destination
 from procgen_kit.runs.planning import plan_runs

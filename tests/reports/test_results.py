@@ -11,14 +11,12 @@ from helpers import DATA, run
 from synthetic_runs import REAL_RUN, on_games, write_run
 
 from procgen_kit import final_scores, label_methods, load_results
-from procgen_kit.checkpoints import checkpoint
 from procgen_kit.cli.report import report
 from procgen_kit.errors import InputError
-from procgen_kit.grading import scoring
-from procgen_kit.reports import page, sources, statistics
+from procgen_kit.layout import POLICY
+from procgen_kit.reports import page, statistics
 from procgen_kit.reports.results import ResultsWarning
 from procgen_kit.reports.scores import scores_by_method
-from procgen_kit.runs import folder as run_folder
 
 pytestmark = pytest.mark.filterwarnings("error::procgen_kit.reports.results.ResultsWarning")
 
@@ -37,7 +35,7 @@ def grade(folder):
 
 def describe_checkpoint(folder, number, digest):
     (folder / f"checkpoint_{number}").mkdir()
-    description = json.dumps({"sha256": {checkpoint.POLICY: digest}})
+    description = json.dumps({"sha256": {POLICY: digest}})
     (folder / f"checkpoint_{number}/checkpoint.json").write_text(description)
 
 
@@ -236,13 +234,6 @@ def test_methods_are_grouped_named_and_ordered(tmp_path):
     assert list(label_methods(named, ["Ten"])["episode_reward_mean"]) == [10]
     with pytest.raises(InputError, match="no method 'Tem'"):
         label_methods(named, ["Tem"])
-
-
-def test_the_reader_names_files_as_their_writers_do():
-    assert (sources.RECORD, sources.ERROR) == (run_folder.RECORD, run_folder.ERROR)
-    assert (sources.SCORE, sources.DESCRIPTION) == (scoring.SCORE, checkpoint.DESCRIPTION)
-    assert sources.CHECKPOINT == checkpoint.FOLDER_NAME
-    assert sources.FORMAT_VERSION == run_folder.FORMAT_VERSION
 
 
 def test_results_and_figures_need_neither_ray_nor_torch(tmp_path):

@@ -10,12 +10,13 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils import compression, serialization
 from ray.tune.execution.class_cache import _ActorClassCache
 
 from procgen_kit.rllib.algorithm import DenseAlgorithm
 from procgen_kit.rllib.learner import DenseLearner
 from procgen_kit.rllib.runner import DenseEnvRunner
-from procgen_kit.runtime.ray_internals import without_runtime_env
+from procgen_kit.runtime.ray_internals import set_iteration, without_runtime_env
 
 
 def test_our_classes_are_complete_rllib_classes():
@@ -31,6 +32,14 @@ def test_our_classes_are_complete_rllib_classes():
 def test_the_private_names_that_we_set_or_override_exist():
     assert AlgorithmConfig()._dont_auto_sync_env_runner_states is False
     assert "self.configure_optimizers()" in inspect.getsource(Learner.build)
+
+
+def test_the_iteration_and_the_decoders_are_where_we_set_them():
+    trainable = object.__new__(Algorithm)
+    set_iteration(trainable, 7)
+    assert trainable.iteration == 7
+    assert "pickle.loads(" in inspect.getsource(compression.unpack)
+    assert "np.load(" in inspect.getsource(serialization._deserialize_ndarray)
 
 
 def test_start_up_goes_through_the_names_that_we_replace():
@@ -64,6 +73,8 @@ def test_our_settings_keep_ray_on_loopback_with_authentication():
         "ray.air._internal.usage:tag_callbacks",
         "ray.experimental.internal_kv:_internal_kv_get",
         "ray.experimental.internal_kv:_internal_kv_put",
+        "ray.rllib.core.models.catalog:Catalog._get_encoder_config",
+        "ray.rllib.core.models.torch.base:TorchModel._forward",
         "ray.rllib.core.learner.learner_group:_get_backend_config",
     ],
 )

@@ -30,7 +30,7 @@ from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import Machine
 from procgen_kit.loading.stored import stored_trial
 from procgen_kit.rllib.job import Job
-from procgen_kit.rllib.stock_algorithm import StockRun
+from procgen_kit.rllib.stock_algorithm import StockRun, env_to_module
 from procgen_kit.rllib.stock_config import stock_config
 from procgen_kit.rllib.stock_rollout import local_runner
 from procgen_kit.sampling.episode_window import EpisodeWindow
@@ -128,9 +128,20 @@ def test_release_1s_filter_and_replay_buffer_are_restored():
     checkpoint = Checkpoint.open(DATA / "states_1/rllib_dqn")
     run = load_without_ray(checkpoint, checkpoint.snapshot())
     assert run.local_replay_buffer.get_num_timesteps() == 60
-    (connector,) = run.runner._env_to_module[MeanStdFilter]
+    (connector,) = env_to_module(run.runner)[MeanStdFilter]
     mean = checkpoint.weights()["observation_filter.mean_array"]
     np.testing.assert_array_equal(connector._filters[None].running_stats.mean_array, mean)
+
+
+def test_rollout_plays_under_the_stored_filter_and_leaves_it_as_it_is():
+    checkpoint = Checkpoint.open(DATA / "states_1/rllib_dqn")
+    rollout = Rollout.of(checkpoint, {}, 2, 0)
+    assert len(list(rollout.play())) == 2
+    (connector,) = env_to_module(rollout._play.__self__.runner)[MeanStdFilter]
+    statistics = connector._filters[None].running_stats
+    for name in ("num_pushes", "mean_array", "sum_sq_diff_array"):
+        stored = checkpoint.weights()[f"observation_filter.{name}"]
+        np.testing.assert_array_equal(getattr(statistics, name), stored)
 
 
 @pytest.mark.parametrize("place", ["state", "filter", "buffer"])
@@ -206,7 +217,7 @@ def trained(tmp_path_factory):
         timed=experiment(
             "CartPole-v1",
             "rllib/PPO",
-            {"time_total_s": 15},
+            {"time_total_s": 8},
             **local,
             minibatch_size=50,
             num_epochs=10**6,
@@ -243,7 +254,7 @@ def test_trains_with_our_result_keys_and_rolls_out(trained, name):
 @pytest.mark.ray
 def test_the_time_limit_ends_a_long_iteration(trained):
     (row,) = results(trained[0] / "timed")
-    assert (row["stop_reason"], row["time_total_s"] < 15) == ("time_total_s", True)
+    assert (row["stop_reason"], row["time_total_s"] < 8) == ("time_total_s", True)
     assert Checkpoint.open(newest_checkpoint(trained[0] / "timed")).snapshot().state["rllib"]
 
 
