@@ -1,7 +1,8 @@
 """The kit's replay beside RLlib's and Stable-Baselines3's, on the same starpilot transitions.
 
 Each buffer is filled in a process of its own, from 64 envs in rounds of 4 steps, and then asked
-for minibatches of 256. Memory is the growth of that process, over the size of the raw frames.
+for minibatches of 256, on one thread. Rates are per second of CPU time. Memory is the growth of
+that process, over the size of the raw frames.
 """
 
 import argparse
@@ -112,15 +113,16 @@ def measure(name: str, frames: int, steps: int) -> str:
     before, adding = psutil.Process().memory_info().rss, 0.0
     for _ in range(rounds := steps // (ENVS * ROUND)):
         batch: Any = sampler.sample(ROUND, np.inf).batch
-        add, began = prepare(batch), time.perf_counter()
+        add, began = prepare(batch), time.process_time()
         add()
-        adding += time.perf_counter() - began
+        adding += time.process_time() - began
     added = rounds * ENVS * ROUND
     memory = (psutil.Process().memory_info().rss - before) / (added * FRAME_BYTES)
-    began = time.perf_counter()
+    sample()  # The first call may compile a kernel, or take memory from the system.
+    began = time.process_time()
     for _ in range(30):
         sample()
-    sampling = 30 * MINIBATCH / (time.perf_counter() - began)
+    sampling = 30 * MINIBATCH / (time.process_time() - began)
     return f"| {name} | {frames} | {added / adding:,.0f} | {sampling:,.0f} | {memory:.2f} |"
 
 

@@ -163,6 +163,8 @@ class ProcgenEnvs(Simulator):
     def _by_pool(self, rows: Rows) -> list[tuple[EnvPoolEnvs, Rows, Rows]]:
         """Return each pool of these envs, with their positions in `rows` and their slots in it."""
         keys, slots = self._pool_key[rows], self._slot[rows]
+        if len(self._pools) == 1 and len(rows):
+            return [(self._pools[0], np.arange(len(rows)), slots)]
         order = np.lexsort((slots, keys))
         groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
         return [(self._pools[int(keys[at[0]])], at, slots[at]) for at in groups if len(at)]

@@ -28,8 +28,23 @@ def concatenate_channels(frames: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint
     return stacks
 
 
+def gather_stacks(frames: NDArray[np.uint8], indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Return stacks of `frames[indices]`, for `indices` `[..., frame]`, without copying twice."""
+    (*size, channels), count = frames.shape[1:], indices.shape[-1]
+    pixels, is_packed = math.prod(size), frames.dtype == np.uint8 and frames.flags.c_contiguous
+    is_inside = indices.size and indices.min() >= 0 and indices.max() < len(frames)
+    if pixels % _PIXELS or not (pixels and is_packed and is_inside and cpu.has_avx2()):
+        return np.concatenate([frames[indices[..., at]] for at in range(count)], -1)
+    addresses = frames.ctypes.data + np.ascontiguousarray(indices, np.int64) * (pixels * channels)
+    stacks = np.empty((*indices.shape[:-1], *size, count * channels), np.uint8)
+    kernel = _kernel(count, channels, pixels)
+    kernel(indices.size // count, torch.from_numpy(addresses), torch.from_numpy(stacks))
+    return stacks
+
+
 @functools.cache
-def _kernel(frames: int, channels: int) -> Any:
+def _kernel(frames: int, channels: int, pixels_each: int | None = None) -> Any:
+    """It counts the pixels of one stack, or with `pixels_each` stacks, each with its sources."""
     from llvmlite import ir  # Only envs that stack frames pay for loading LLVM.
 
     from procgen_kit.kernels.jit import BYTE, Compiled, Kernel, Pointer, Value, host
@@ -56,4 +71,11 @@ def _kernel(frames: int, channels: int) -> Any:
                 joined = shuffle(joined or spread, spread, order)
             builder.store(joined, (stacks.as_bytes() + first * width).address, align=1)
 
-    return Compiled(emit, host())
+    def emit_each(kernel: Kernel, count: Value, sources: Pointer, stacks: Pointer) -> None:
+        assert pixels_each
+        with kernel.loop(count) as at:
+            own = sources.as_bytes() + at * (8 * frames)
+            stack = stacks.as_bytes() + at * (pixels_each * width)
+            emit(kernel, kernel.index(pixels_each), own, stack)
+
+    return Compiled(emit_each if pixels_each else emit, host())

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from procgen_kit.errors import RunError
+from procgen_kit.kernels.stacking import gather_stacks
 from procgen_kit.learning.batch import Batch
 from procgen_kit.trees import Tree, leaves, put, take, to_arrays, tree_map
 
@@ -81,14 +82,11 @@ class Storage:
     def observe(self, slots: Slots) -> Tree:
         if self.frames == 1:
             return take(self.observations, slots % self.capacity)
-        *size, channels = self.observations.shape[1:]
-        stacks = np.empty((*slots.shape, *size, self.frames * channels), np.uint8)
-        pixel = np.dtype((np.void, channels))  # Copied whole, which is several times faster.
+        places = np.empty((*slots.shape, self.frames), np.int64)
         for frame in reversed(range(self.frames)):
-            places = slots % self.capacity
-            stacks.view(pixel)[..., frame] = self.observations[places].view(pixel)[..., 0]
-            slots = self.previous[places]
-        return stacks
+            places[..., frame] = slots % self.capacity
+            slots = self.previous[places[..., frame]]
+        return gather_stacks(self.observations, places)
 
     def reaches_back(self, slots: Slots, steps: int) -> NDArray[np.bool_]:
         """Whether each slot still has its `steps` predecessors, and their older frames."""
@@ -127,7 +125,10 @@ class Storage:
     def _newest_frame(self, observations: Tree) -> Tree:
         if self.frames == 1:
             return observations
-        return observations[..., -(observations.shape[-1] // self.frames) :]
+        # A pixel is copied as one value, which is twice as fast as by its channels.
+        pixel = np.dtype((np.void, observations.shape[-1] // self.frames * observations.itemsize))
+        newest = np.ascontiguousarray(observations).view(pixel)[..., -1:]
+        return np.ascontiguousarray(newest).view(observations.dtype)
 
     def _check_stacked(self, seen: Any, ended: Any) -> None:
         channels = seen.shape[-1] // self.frames

@@ -5,6 +5,7 @@ from helpers import Counting, Loop, make_trial
 
 from procgen_kit.api import Replay, ReplayOptions, leaves
 from procgen_kit.errors import RunError
+from procgen_kit.kernels.stacking import gather_stacks
 from procgen_kit.replay.config import HindsightOptions
 from procgen_kit.replay.samplers import PrioritizedSampler
 
@@ -159,3 +160,15 @@ def test_warm_up_is_uniformly_random(env, run):
     assert loop.policy.act(same, True)[0].float().std() == pytest.approx(0.54, abs=0.07)
     loop.policy.timesteps.fill_(100)
     assert loop.policy.act(same, True)[0].float().std() < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 3), (4, 12, 1), (5, 3, 2)])
+@pytest.mark.parametrize("leading", [(0,), (1,), (7,), (3, 2)])
+def test_stacks_are_gathered_as_numpy_would(shape, leading):
+    generator = np.random.default_rng(0)
+    frames = generator.integers(256, size=(9, *shape), dtype=np.uint8)
+    indices = generator.integers(9, size=(3, *leading)).T
+    expected = np.concatenate([frames[indices[..., at]] for at in range(3)], -1)
+    np.testing.assert_array_equal(gather_stacks(frames, indices), expected, strict=True)
+    with pytest.raises(IndexError):
+        gather_stacks(frames, np.array([[0, 9]]))
