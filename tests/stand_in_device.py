@@ -47,6 +47,8 @@ class StandInDevice(TorchFunctionMode):
             return self._move(name, *arguments, **keywords)
         if name in ("device", "_parse_to", "__set__data"):
             return function(*arguments, **keywords)
+        if name == "numpy" and keywords.get("force"):
+            return self._move("cpu", arguments[0].detach()).numpy()
         given = _tensors((*arguments, *keywords.values()))
         if keywords.get("device") is not None:
             there = torch.device(keywords["device"]).type == DEVICE.type
