@@ -6,36 +6,38 @@ from torch.overrides import TorchFunctionMode
 
 DEVICE = torch.device("mps", 0)
 _CPU = torch.device("cpu")
+_TENSOR_TYPES = {Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter}
 _FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn"}
 _FACTORIES |= {"randperm", "zeros"}
 _CONVERSIONS = {"as_tensor", "asarray", "tensor"}
 _FOLLOW_THEIR_FIRST = {"copy_", "expand_as", "new_tensor", "reshape_as", "tensor_split", "view_as"}
 _FOLLOW_THEIR_FIRST |= {"_has_compatible_shallow_copy_type", "__deepcopy__", "new_full"}
+_PASSED_THROUGH = {"device", "_parse_to", "__set__data", "__len__", "dim", "size", "stride"}
+_PASSED_THROUGH |= {f"__get__{name}" for name in ("dtype", "ndim", "requires_grad", "shape")}
 _TAKE_NO_CPU_SCALARS = {"cat", "stack", "equal", "clamp", "index_select", "gather"}
 
 
 def is_on_device(tensor):
-    is_lazy = torch.nn.parameter.is_lazy(tensor)
-    return not is_lazy and hasattr(tensor.untyped_storage(), "is_on_device")
+    is_lazy = type(tensor) is torch.nn.UninitializedParameter
+    return not is_lazy and "is_on_device" in tensor.untyped_storage().__dict__
 
 
 def _tensors(value):
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors(each)]
-    return []
+    found = []
+    for each in value if isinstance(value, (list, tuple)) else (value,):
+        if type(each) in _TENSOR_TYPES:
+            found.append(each)
+        elif isinstance(each, (list, tuple)):
+            found += _tensors(each)
+    return found
 
 
 class StandInDevice(TorchFunctionMode):
     """Within this mode, tensors can be moved to `DEVICE`. A mark on their storage says so.
 
     As on a GPU, they mix with no CPU tensor but a scalar or an index, and NumPy cannot read them.
+    As on MPS, none can be `float64`.
     """
-
-    def __init__(self, has_float64=True):
-        super().__init__()
-        self.has_float64 = has_float64
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name, keywords = function.__name__, keywords or {}
@@ -45,7 +47,7 @@ class StandInDevice(TorchFunctionMode):
             return DEVICE if name == "__get__device" else False
         if name in ("to", "cpu", "type_as"):
             return self._move(name, *arguments, **keywords)
-        if name in ("device", "_parse_to", "__set__data"):
+        if name in _PASSED_THROUGH:
             return function(*arguments, **keywords)
         if name == "numpy" and keywords.get("force"):
             return self._move("cpu", arguments[0].detach()).numpy()
@@ -107,7 +109,7 @@ class StandInDevice(TorchFunctionMode):
 
     def _marked(self, result):
         for tensor in _tensors(result):
-            if tensor.dtype == torch.float64 and not self.has_float64:
+            if tensor.dtype == torch.float64:
                 raise TypeError(f"{DEVICE} has no float64")
             tensor.untyped_storage().is_on_device = True
         return result

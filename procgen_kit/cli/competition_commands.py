@@ -18,6 +18,7 @@ class Track(enum.StrEnum):
 class DeviceType(enum.StrEnum):
     cpu = "cpu"
     cuda = "cuda"
+    mps = "mps"
 
 
 def _option(metavar: str, help: str, default: str | None = None, **keywords: Any) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from procgen_kit.checkpoints.search import best_checkpoint, numbered
 from procgen_kit.cli import output
 from procgen_kit.cli.ranking import print_ranking
+from procgen_kit.experiment.machine import local_device
 from procgen_kit.layout import RECORD
 from procgen_kit.plugins import workspace
 from procgen_kit.runs.folder import RunFolder
@@ -24,8 +25,10 @@ def announce(run: Run) -> None:
     if run.is_finished:
         output.console.print(f"{run.title} has already finished. Raise its `stop` to train more.")
         return
-    what = f"{experiment.run} on {experiment.env}, seed {run.trial.config.seed}"
-    output.console.print(f"{run.title}: {what}\nResults: {run.folder}")
+    config = run.trial.config
+    device = "cuda" if config.num_gpus_per_learner else local_device(config)
+    what = f"{experiment.run} on {experiment.env}, seed {config.seed}"
+    output.console.print(f"{run.title}: {what}\nDevice: {device}\nResults: {run.folder}")
     if run.resumes:
         steps = run.resumes.description.result["timesteps_total"]
         output.console.print(f"Resuming from {run.resumes.folder.name}, at {steps:,} steps.")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from procgen_kit.datasets.scores import normalized_score
 from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.evaluation.rollout import Rollout
+from procgen_kit.experiment.machine import local_device
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
 from procgen_kit.plugins.env_lookup import find_env
@@ -29,9 +29,8 @@ class Evaluator:
     def evaluate(self, weights: dict[str, Tensor], result: dict[str, Any]) -> dict[str, Any] | None:
         """Return the `evaluation` section of `result`, or None if it was interrupted."""
         trial, config, held_out = self._trial, self._trial.config, self._held_out_levels()
-        on_gpu = config.num_gpus_per_learner and not getattr(config, "num_learners", 0)
         seed = derive_seed(config.seed or 0, "evaluation", result["training_iteration"])
-        device = torch.device("cuda" if on_gpu else "cpu")
+        device = local_device(config)
         window, earlier_faults = EpisodeWindow(1), self._guard.faults
         playing, episodes = trial.for_rollout({"env_config": held_out}), config.evaluation_duration
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import joblib
 import psutil
+import torch
 
 from procgen_kit.cpu import has_bfloat16
 from procgen_kit.errors import InputError
@@ -66,6 +67,13 @@ def gpus_needed(config: SamplingConfig) -> float:
     return max(1, _learners(config)) * learner + config.num_env_runners * runner
 
 
+def local_device(config: SamplingConfig) -> torch.device:
+    """Return the device on which a fitted trial's own process computes."""
+    if getattr(config, "device", None) == "mps":
+        return torch.device("mps")
+    return torch.device("cuda" if config.num_gpus_per_learner and not _learners(config) else "cpu")
+
+
 def _gpu_shares(config: SamplingConfig) -> tuple[float, float]:
     """Return the share of a GPU for each learner and each runner, given a named `device`."""
     device = getattr(config, "device", None)
@@ -95,6 +103,8 @@ def _choose_device(trial: Trial, machine: Machine) -> Trial:
     if device == "cuda" and not machine.gpus:
         cause = local.problem or "Remove the key to train on the CPU."
         raise InputError(f"config.device: is cuda, but no GPU is usable. {cause}")
+    if device == "mps" and not torch.backends.mps.is_available():
+        raise InputError("config.device: is mps, which needs a Mac with Apple silicon.")
     if device == "auto" and machine.gpus and local.names:
         learner = learner or 1
     notices = []
@@ -175,7 +185,7 @@ def _fit_speed_ups(trial: Trial, machine: Machine) -> Trial:
     acts_on_gpu = config.num_gpus_per_learner and not _learners(config)
     acts_on_gpu = config.num_gpus_per_env_runner if config.num_env_runners else acts_on_gpu
     has_gpu = gpus_needed(config)
-    is_native = machine.has_bfloat16
+    is_native = machine.has_bfloat16 and local_device(config).type == "cpu"
     if has_gpu:  # A cluster's GPUs are not known here, so each of its processes judges its own.
         is_native = not machine.local_gpus or machine.local_gpus.has_bfloat16
     idle = [] if is_native else ["mixed_precision"]

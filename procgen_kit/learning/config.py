@@ -147,10 +147,10 @@ class LearningConfig(SamplingConfig):
     num_cpus_per_learner: NonNegativeFloat = 1
     """CPUs reserved for each of those."""
     device: Annotated[
-        Literal["auto", "cpu", "cuda"] | None, Added(before=None, affects_procgen=False)
+        Literal["auto", "cpu", "cuda", "mps"] | None, Added(before=None, affects_procgen=False)
     ] = "auto"
-    """`auto` (a usable NVIDIA GPU, or else the CPU), `cpu` or `cuda`. Null, the default in a file
-    that gives `num_gpus_per_learner`, leaves it to that key."""
+    """`auto` (a usable NVIDIA GPU, or else the CPU), `cpu`, `cuda` or `mps`. Null, the default
+    in a file that gives `num_gpus_per_learner`, leaves it to that key."""
     gamma: Fraction = 0.99
     """The discount."""
     lr: Schedule = 5e-5
@@ -196,6 +196,12 @@ class LearningConfig(SamplingConfig):
     def _gpu_share_decides_the_device(self) -> Self:
         if self.model_fields_set & {"device", "num_gpus_per_learner"} == {"num_gpus_per_learner"}:
             self.device = None
+        return self
+
+    @model_validator(mode="after")
+    def _mps_stays_in_one_process(self) -> Self:
+        if self.device == "mps" and self.num_learners:
+            raise ValueError("device: mps needs num_learners: 0")
         return self
 
     @model_validator(mode="after")

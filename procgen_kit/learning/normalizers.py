@@ -34,6 +34,12 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keep the moments in `float32` on MPS, which has no `float64`."""
+        is_mps = fn(torch.zeros(())).device.type == "mps"
+        convert = (lambda tensor: fn(tensor.float())) if is_mps else fn
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+
     @property
     def deviation(self) -> Tensor:
         return (self.variance + 1e-8).sqrt().float()
@@ -45,7 +51,7 @@ class RunningMoments(nn.Module):
         for chunk in samples.split(
             max(1, 2**22 // self.mean.numel())
         ):  # Frames as doubles are big.
-            variance, mean = torch.var_mean(chunk.double(), dim=0, correction=0)
+            variance, mean = torch.var_mean(chunk.to(self.mean.dtype), dim=0, correction=0)
             self.count += len(chunk)
             share, shift = len(chunk) / self.count, mean - self.mean
             self.mean += share * shift

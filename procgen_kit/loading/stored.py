@@ -69,6 +69,9 @@ def with_settings(trial: Trial, settings: Settings) -> Trial:
 
 def adopted(fitted: Trial, requested: Trial, settings: Settings) -> Trial:
     """Apply `settings` to `fitted`, except to keys that were changed to fit the machine."""
+    if settings.get(("config", "device"), "auto") is None:  # Give back a GPU that `auto` took.
+        share = min(fitted.config.num_gpus_per_learner, requested.config.num_gpus_per_learner)
+        fitted = fitted.with_config(num_gpus_per_learner=share)
     now, asked = fitted.to_dict(), requested.to_dict()
     return with_settings(
         fitted, {p: v for p, v in settings.items() if setting(now, p) == setting(asked, p)}

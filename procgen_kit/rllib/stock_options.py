@@ -71,6 +71,12 @@ class StockConfig(LearningConfig):
         return getattr(self, "input_", None) not in (None, "sampler")
 
     @model_validator(mode="after")
+    def _refuse_mps(self) -> Self:
+        if self.device == "mps":
+            raise ValueError("device: mps is not for RLlib's own algorithms")
+        return self
+
+    @model_validator(mode="after")
     def _check_class_paths(self) -> Self:
         for key in ("replay_buffer_config", "exploration_config"):
             _check_types(getattr(self, key, None), f"config.{key}")

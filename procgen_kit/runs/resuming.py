@@ -16,7 +16,7 @@ from procgen_kit.loading.trials import LOCATION_KEYS
 from procgen_kit.runs.folder import Destination, RunFolder, runs_in
 from procgen_kit.runs.storage import Storage
 
-_MAY_CHANGE = (*LOCATION_KEYS, "keep_best_checkpoint")
+_MAY_CHANGE = (*LOCATION_KEYS, "keep_best_checkpoint", "config.device")
 
 
 @dataclass(frozen=True)

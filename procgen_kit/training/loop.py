@@ -8,6 +8,7 @@ import torch
 
 from procgen_kit import interruption
 from procgen_kit.checkpoints.checkpoint import Snapshot
+from procgen_kit.experiment.machine import local_device
 from procgen_kit.experiment.stop import share_spent
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.batch import Batch, chain, join
@@ -48,8 +49,7 @@ class TrainingLoop:
         learners: Learners | None = None,
     ) -> None:
         self.trial, self.recorder = trial, recorder
-        on_gpu = trial.config.num_gpus_per_learner and not learners
-        device = torch.device("cuda" if on_gpu else "cpu")
+        device = torch.device("cpu") if learners else local_device(trial.config)
         self.learners = learners or Learner(trial, env_spaces(trial), device)
         policy = self.learners.policy if isinstance(self.learners, Learner) else None
         self.runners = runners or EnvRunner(trial, callbacks, device, policy)

@@ -1,11 +1,12 @@
 """Which device a trial gets, on machines that are described to torch's own queries."""
 
+import json
 import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMALL_PPO, STARTER, Loop, make_trial, save, write
+from helpers import SMALL_PPO, STARTER, Loop, experiment, make_trial, save, write, write_experiments
 
 from procgen_kit.errors import InputError
 from procgen_kit.evaluation.rollout import best_device
@@ -118,6 +119,16 @@ def test_a_files_own_choice_holds_and_one_gpu_is_enough(machine_with, keys, need
         assert bool(config.num_gpus_per_learner) == bool(needed)
 
 
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({}, "needs a Mac"), ({"num_learners": 2}, "num_learners"), ({"run": "rllib/PPO"}, "RLlib")],
+)
+def test_mps_is_refused_where_it_cannot_work(monkeypatch, keys, words):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(InputError, match=words):
+        fit(make_trial(device="mps", **keys), Machine(2, 0))
+
+
 def test_a_joined_cluster_gives_a_gpu_only_when_asked():
     """The trial's own process is bound to a node that may have none, and would wait for ever."""
     assert not gpus_needed(fit(make_trial(), Machine(8, 4)).config)
@@ -129,6 +140,23 @@ def test_a_run_of_release_1_keeps_its_device(machine_with, share):
     stored = make_trial(num_gpus_per_learner=share).to_dict()
     del stored["config"]["device"]
     assert gpus_needed(fit(stored_trial("old", stored), machine_with(T4)).config) == share
+
+
+def test_a_resumed_run_keeps_its_device_unless_told(machine_with, cli, tmp_path):
+    def train(iterations, **keys):
+        stop = {"training_iteration": iterations}
+        file = write_experiments(tmp_path, a=experiment(stop=stop, **SMALL_PPO, **keys))
+        return cli("train", "-f", file, "--in-process", "--resume", "--local-dir", tmp_path).stdout
+
+    machine_with()
+    assert "Device: cpu" in train(1)
+    (record,) = tmp_path.rglob("run.json")
+    values = json.loads(record.read_text())
+    del values["requested"]["config"]["device"]  # As release 1 wrote it.
+    record.write_text(json.dumps(values))
+    machine_with(T4)
+    assert "Device: cpu" in train(2)
+    assert "Resuming from" in train(3, device="cpu")
 
 
 def test_the_starters_grade_keeps_its_name(tmp_path):

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import CPU, SMALL_PPO, Loop, make_trial, save
+from helpers import CPU, SMALL_PPO, Loop, experiment, make_trial, save
 from ray import cloudpickle
 from stand_in_device import DEVICE, StandInDevice, is_on_device
 from test_algorithms import CASES, small
@@ -19,6 +19,7 @@ from procgen_kit.evaluation.scores import evaluate
 from procgen_kit.grading.scoring import score
 from procgen_kit.learning.transfer import moved
 from procgen_kit.rllib.learner import RemoteLearners
+from procgen_kit.training.trainer import Trainer
 
 LSTM = {"fcnet_hiddens": [8], "use_lstm": True, "max_seq_len": 4}
 ADD_ONS = [
@@ -127,6 +128,15 @@ def test_it_learns_saves_loads_and_plays(run, env, more, tmp_path):
     assert losses or not list(second.policy.parameters())
     assert all(map(is_on_device, second.policy.state_dict().values()))
     assert len(list(Rollout.of(checkpoint, {"horizon": 2}, 1, 0, device=DEVICE).play())) == 1
+
+
+def test_a_trainer_learns_and_evaluates_on_mps(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    keys = SMALL_PPO | {"device": "mps", "evaluation_interval": 1, "evaluation_duration": 1}
+    with Trainer(experiment(**keys)) as trainer:
+        watch_devices(trainer.algorithm.policy, seen := set(), monkeypatch)
+        assert trainer.step()["evaluation"]["episode_reward_mean"] > 0
+    assert seen == {DEVICE}
 
 
 def test_a_head_that_was_left_on_the_cpu_is_named():
