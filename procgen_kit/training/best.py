@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from procgen_kit.checkpoints.checkpoint import Snapshot
+from procgen_kit.trees import leaves
 
 _MIN_EPISODES = 10
 """A training return over fewer episodes than this would select the luckiest weights."""
@@ -122,4 +125,8 @@ def _detached(snapshot: Snapshot) -> Snapshot:
     """Copy what shares memory with training. The rest is new already, and slow to copy."""
     fresh = {key: snapshot.state[key] for key in ("random", "episodes") if key in snapshot.state}
     shared = {key: value for key, value in snapshot.state.items() if key not in fresh}
-    return Snapshot(copy.deepcopy(snapshot.weights), copy.deepcopy(shared) | fresh)
+    tensors = [each for each in leaves((snapshot.weights, shared)) if type(each) is Tensor]
+    # `deepcopy` is several times slower than `clone` on small tensors.
+    clones = {id(each): each.clone() for each in tensors if not each.requires_grad}
+    weights, shared = copy.deepcopy((snapshot.weights, shared), clones)
+    return Snapshot(weights, shared | fresh)
