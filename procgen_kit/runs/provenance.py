@@ -30,8 +30,15 @@ def this_launch() -> dict[str, Any]:
 
 @functools.cache
 def _packages() -> list[tuple[str, str]]:
-    packages = {package.name: package.version for package in importlib.metadata.distributions()}
+    packages = dict(map(_name_and_version, importlib.metadata.distributions()))
     return sorted(packages.items(), key=lambda item: str(item[0]).lower())
+
+
+def _name_and_version(package: importlib.metadata.Distribution) -> tuple[str, str]:
+    """Look at the first lines, since `package.name` and `.version` each parse its whole README."""
+    first_lines = (package.read_text("METADATA") or "").split("\n", 3)[:3]
+    fields = dict(line.strip().partition(": ")[::2] for line in first_lines)
+    return fields.get("Name") or package.name, fields.get("Version") or package.version
 
 
 def _git(*arguments: str) -> str | None:
