@@ -18,7 +18,7 @@ _BUILDING_BLOCKS = ("tf_modelv2", "misc", "fcnet", "visionnet")
 def import_tensorflow() -> Any:
     """Return TensorFlow 2, with Keras 2 as `tf.keras`. The `keras` package is left alone."""
     prefer_tf_keras()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # As Ray did. Failures still raise.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Torch shares the GPU.
     import_extra("tf_keras", "tensorflow")
     tf = import_extra("tensorflow", "tensorflow")
