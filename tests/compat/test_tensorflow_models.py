@@ -294,7 +294,7 @@ BESIDE_KERAS_3 = """
     from procgen_kit.loading.trials import resolve_document
     from procgen_kit.plugins import registry
 
-    registry.ensure_workspace()
+    registry.use_workspace(".")
     registry.require("models", "convolutional")
     assert not {"tensorflow", "tf_keras", "keras"} & set(sys.modules)
     models = {"convolutional": {"width": 2}, "impala_cnn_keras": {"channels": [2]}}
