@@ -143,7 +143,7 @@ class _Translation:
         model |= as_mapping(config.pop("model_config", None), "config.model_config")
         if (preprocessor := model.pop("custom_preprocessor", None)) is not None:
             config["preprocessor"] = preprocessor
-        if "vf_share_layers" in config and model.get("custom_model"):
+        if "vf_share_layers" in config and _ignores_sharing(model.get("custom_model")):
             self._drop(config, "vf_share_layers", "config.")
         elif "vf_share_layers" in config:
             model["vf_share_layers"] = config.pop("vf_share_layers")
@@ -315,3 +315,10 @@ def _convert_values(config: dict[str, Any], accepted: Collection[str]) -> None:
         and isinstance(learners, int)
     ):
         config["train_batch_size_per_learner"] = size * max(1, learners)
+
+
+def _ignores_sharing(name: Any) -> bool:
+    """Whether this is a custom model, other than a `TFModelV2`, which may read vf_share_layers."""
+    with located("config.model.custom_model"):
+        plugin = registry.find("models", name) if name and isinstance(name, str) else None
+    return bool(name) and not (plugin and getattr(plugin.factory, "is_tensorflow", False))

@@ -62,6 +62,12 @@ def resolve_model(config: LearningConfig) -> dict[str, Any]:
         if key in values and values[key] != section[key]:
             raise InputError(f"{_KEY}.{key}: is also under custom_model_config. Keep one of them.")
         values[key] = section[key]
+    if getattr(plugin.factory, "is_tensorflow", False):
+        for key in ("mixed_precision", "torch_compile", "cuda_graphs"):
+            if getattr(config, key, False):
+                raise InputError(f"config.{key}: is for models in torch, not for a TFModelV2.")
+        if model.vf_share_layers is not None:  # It reads this from its model_config.
+            values["vf_share_layers"] = model.vf_share_layers
     place = f"{_KEY}.custom_model_config" if model.custom_model_config else _KEY
     model.custom_model_config = parse_options(plugin.options, values, place).model_dump(mode="json")
     if model.use_lstm and not config.takes_lstm:

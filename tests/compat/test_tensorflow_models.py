@@ -279,6 +279,18 @@ def test_what_cannot_carry_over_is_named(workspace, body, message):
         Loop(dense_trial(workspace, body))
 
 
+@pytest.mark.parametrize("key", ["mixed_precision", "torch_compile", "cuda_graphs"])
+def test_torchs_own_options_are_refused(workspace, key):
+    with pytest.raises(InputError, match=f"config.{key}: is for models in torch"):
+        dense_trial(workspace, "pass", **{key: True})
+
+
+@pytest.mark.parametrize("given", [{}, {"vf_share_layers": True}])
+def test_the_model_is_told_ppos_vf_share_layers(workspace, given):
+    model = Loop(dense_trial(workspace, "pass", **given)).policy.encoder.traced.model
+    assert model.model_config["vf_share_layers"] is bool(given)
+
+
 def test_a_missing_extra_prints_its_install_command(fork, monkeypatch):
     monkeypatch.setitem(sys.modules, "tf_keras", None)
     assert "convolutional" in registry.load_all("models")
