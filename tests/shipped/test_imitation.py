@@ -161,7 +161,8 @@ def test_drex_clones_and_then_pays_for_play_with_less_noise(action, tmp_path):
 
 
 def test_the_manuals_reward_model_over_another_learner_trains(workspace, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/algorithms/imitation.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     write(workspace / "algorithms/soft_trex.py", code)
     loop = loop_of("SoftTREX", pendulum_file(tmp_path), reward_updates=3)
     assert loop.train(2)["updates"] == 2
