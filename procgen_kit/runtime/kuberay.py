@@ -95,6 +95,7 @@ def _cluster(processes: Sequence[_Request], image: str, cpus: int | None) -> dic
     head, *workers = (math.ceil(pod.gpus) for pod in _pack(processes, cpus))
     return {
         "rayVersion": "2.61.0",
+        "authOptions": {"mode": "token"},  # Ray's head does not start without a token.
         "headGroupSpec": {"rayStartParams": {}, "template": _pod("head", image, cpus, head)},
         "workerGroupSpecs": [
             {

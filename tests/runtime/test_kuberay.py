@@ -35,6 +35,7 @@ def test_each_trial_of_a_sweep_gets_a_job_that_resumes(cli):
         command = shlex.split(job["spec"]["entrypoint"])
         assert {*arguments, f"/home/aicrowd/{FILE}", "--resume", "--ray-address"} <= set(command)
         assert job["spec"]["backoffLimit"] > 0
+        assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
         assert pods(job) == [(3, 1), (3, 0)]
 
 
