@@ -39,7 +39,6 @@ CPU_HOUR = {
     "weight_decay": 0.05,
     "adam_epsilon": 1e-5,
     "normalize_rewards": True,
-    "vf_clip_param": None,
     "vf_loss_coeff": 0.5,
 }
 """The rest of release 1's experiments/cpu-hour.yaml. The peers have Adam, which costs less."""
@@ -73,6 +72,7 @@ def kit(load: Workload, folder: Path, *flags: str) -> list[str]:
         "vf_loss_coeff": workloads.VALUE,
         "grad_clip": workloads.GRAD_CLIP,
         "kl_coeff": 0,
+        "vf_clip_param": None,  # As in Stable-Baselines3.
     }
     env = "procgen_env_wrapper" if load.has_frames else "CartPole-v1"
     if load.network == "cpu-hour":
@@ -196,6 +196,8 @@ def main() -> None:
     if arguments.repeats < 1:
         parser.error("--repeats should be at least 1")
 
+    for package in ("procgen_kit", "algorithms", "envs", "models"):  # As pip has for the peers.
+        compileall.compile_dir(ROOT / package, quiet=1)
     with tempfile.TemporaryDirectory() as source:
         trainers: dict[str, Trainer] = {"procgen-kit": kit}
         if "in_process" in arguments.peers:

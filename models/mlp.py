@@ -44,6 +44,9 @@ def as_vector(space: Any, values: Tensor) -> Tensor:
 class MLP(nn.Module):
     """A multi-layer perceptron. It flattens and joins the parts of an observation."""
 
+    has_static_graph = True
+    """`forward` has no side effect and no branch that varies, so one trace can stand for it."""
+
     def __init__(self, observation_space: Space[Any], options: MLPOptions) -> None:
         super().__init__()
         self.spaces = space_tree(observation_space)

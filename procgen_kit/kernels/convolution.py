@@ -41,12 +41,10 @@ class FusedConvolution:
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output, and where pooling found its maxima, if a gradient will need that."""
         y = bias.new_empty((len(x), *self._output_shape))
-        places = (
-            torch.empty_like(y, dtype=torch.uint8) if for_gradient and self.shape.pool else None
-        )
-        self._forward(
-            len(x), x, self._packed(weight, self._forward_method.pack), bias, skip, y, places
-        )
+        has_places = for_gradient and self.shape.pool
+        places = torch.empty_like(y, dtype=torch.uint8) if has_places else None
+        packed = self._packed(weight, self._forward_method.pack)
+        self._forward(len(x), x, packed, bias, skip, y, places)
         return y, places
 
     def backward(
@@ -96,18 +94,17 @@ class FusedConvolution:
         with kernel.loop(batch, method.group_size) as first:
             count, start = (batch - first).at_most(method.group_size), first * self._output_floats
             x = (x.as_bytes() if shape.pixels else x) + first * self._input_floats
+            y = y + start
             if not shape.pool:
-                method.forward(count, x, weights, bias, skip + start, y + start)
-            else:
-                convolved = kernel.scratch(method.group_size * self._convolved_floats)
-                method.forward(count, x, weights, bias, skip, convolved)
-                with kernel.builder.if_else(places.is_given().value) as (learning, acting):
-                    with learning:
-                        max_pool(
-                            kernel, shape, count, convolved, y + start, places.as_bytes() + start
-                        )
-                    with acting:
-                        max_pool(kernel, shape, count, convolved, y + start, None)
+                method.forward(count, x, weights, bias, skip + start, y)
+                return
+            convolved = kernel.scratch(method.group_size * self._convolved_floats)
+            method.forward(count, x, weights, bias, skip, convolved)
+            with kernel.builder.if_else(places.is_given().value) as (learning, acting):
+                with learning:
+                    max_pool(kernel, shape, count, convolved, y, places.as_bytes() + start)
+                with acting:
+                    max_pool(kernel, shape, count, convolved, y, None)
 
     def _emit_backward(
         self,

@@ -68,6 +68,7 @@ def numpy_act(policy: Policy, observations: Tree, explore: bool) -> Act | None:
 
 def _is_plain(policy: ActorCritic, observations: Tree) -> bool:
     """Return whether all that lies around the layers is as `numpy_act` assumes."""
+    heads = policy, policy.value_head
     return (
         isinstance(observations, np.ndarray)
         and (observations.ndim, observations.dtype) == (2, np.float32)
@@ -75,12 +76,19 @@ def _is_plain(policy: ActorCritic, observations: Tree) -> bool:
         and policy.value_head.scale.is_cpu
         and policy.temperature == 1
         and not (policy.memories or policy.masking.space is not None)
-        and not any(map(_is_altered, (policy, policy.value_head)))
+        and not any(map(_is_altered, policy.modules()))
+        and all(_is_static(layer) for layer in policy.modules() if layer not in heads)
     )
 
 
+def _is_static(module: nn.Module) -> bool:
+    """Return whether each forward pass is known to do the same. One trace cannot show that."""
+    kind = type(module)
+    return kind.__module__.startswith("torch.nn.") or bool(vars(kind).get("has_static_graph"))
+
+
 def _is_altered(module: nn.Module) -> bool:
-    has_own_methods = any(hasattr(type(module), name) for name in vars(module) if name[0] != "_")
+    has_own_methods = any(callable(getattr(type(module), name, None)) for name in vars(module))
     return bool(has_own_methods or module._forward_hooks or module._forward_pre_hooks)
 
 

@@ -54,6 +54,8 @@ def test_training_goes_through_it_and_learns_the_same(monkeypatch):
 
 
 class Around(nn.Module):
+    has_static_graph = True
+
     def __init__(self, function):
         super().__init__()
         self.layer, self.function = nn.Linear(4, 8), function
@@ -89,6 +91,10 @@ def test_a_model_that_does_more_is_left_to_torch(function):
         lambda policy: setattr(policy, "temperature", 0.5),
         lambda policy: setattr(policy, "act", print),
         lambda policy: policy.value_head.register_forward_hook(lambda *_: None),
+        lambda policy: policy.encoder.layers[0].register_forward_hook(lambda *_: None),
+        lambda policy: setattr(
+            policy.encoder, "__class__", type("Own", (type(policy.encoder),), {})
+        ),
         lambda policy: setattr(policy, "__class__", type("Own", (type(policy),), {})),
     ],
 )
