@@ -52,7 +52,7 @@ class FusedSequential(nn.Sequential):
         return torch.cat(threads.in_threads(infer, _shares(frames)))
 
     def _fusion(self, frames: Tensor, mean: float, std: float) -> Fusion | None:
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
         if is_traced or torch._C._are_functorch_transforms_active() or _has_global_hooks():
             return None
         if type(frames) is not Tensor or not frames.is_cpu or frames.dtype != torch.uint8:

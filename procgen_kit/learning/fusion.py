@@ -35,7 +35,7 @@ def fuse(layers: Sequence[nn.Module], size: Pair, pixels: tuple[float, float]) -
     relu, padding, fused = False, (0, 0, 0, 0), 0
 
     def add(layer: Any, **roles: bool) -> bool:
-        if type(layer) is not nn.Conv2d or not _is_plain(layer):
+        if not _is_plain(layer):
             return False
         (tall, wide), (left, right, top, bottom) = layer.padding, padding
         filters, channels, *kernel = layer.weight.shape
@@ -102,7 +102,9 @@ def _flattened(layers: Sequence[nn.Module]) -> list[nn.Module]:
     return flat
 
 
-def _is_plain(layer: nn.Conv2d) -> bool:
+def _is_plain(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Conv2d:
+        return False
     weight, bias = layer.weight, layer.bias
     return (
         (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")

@@ -38,7 +38,7 @@ class RunningMoments(nn.Module):
         """Keep the moments in `float32` on MPS, which has no `float64`."""
         is_mps = fn(torch.zeros(())).device.type == "mps"
         convert = (lambda tensor: fn(tensor.float())) if is_mps else fn
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(convert, recurse)
 
     @property
     def deviation(self) -> Tensor:

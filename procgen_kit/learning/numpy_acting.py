@@ -68,7 +68,9 @@ def numpy_act(policy: Policy, observations: Tree, explore: bool) -> Act | None:
 
 def _is_plain(policy: ActorCritic, observations: Tree) -> bool:
     """Return whether all that lies around the layers is as `numpy_act` assumes."""
-    heads = policy, policy.value_head
+    models = nn.ModuleList(
+        [policy.encoder, policy.value_encoder or policy.encoder, policy.action_head]
+    )
     return (
         isinstance(observations, np.ndarray)
         and (observations.ndim, observations.dtype) == (2, np.float32)
@@ -77,7 +79,7 @@ def _is_plain(policy: ActorCritic, observations: Tree) -> bool:
         and policy.temperature == 1
         and not (policy.memories or policy.masking.space is not None)
         and not any(map(_is_altered, policy.modules()))
-        and all(_is_static(layer) for layer in policy.modules() if layer not in heads)
+        and all(map(_is_static, models.modules()))
     )
 
 

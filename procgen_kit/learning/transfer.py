@@ -47,7 +47,7 @@ def _pickled(
 ) -> io.BytesIO:
     """Pickle `value` without its arrays' data, and put its tensors into `tensors` by their ids."""
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):
         def persistent_id(self, each: Any) -> int | None:
             if not isinstance(each, Tensor):
                 return None

@@ -65,7 +65,7 @@ class TracedModel:
     def _trace(self, is_training: bool) -> Any:
         tf, model = self.tf, self.model
 
-        @tf.compat.v1.keras.utils.track_tf1_style_variables
+        @tf.compat.v1.keras.utils.track_tf1_style_variables  # type: ignore[untyped-decorator]
         def forward(_scope: Any, *parts: Any) -> Any:
             given = iter(parts)
             observations = tree_map(
