@@ -1,11 +1,13 @@
-"""The pages of the docs that are made from the code. `python -m procgen_kit.manual` writes them."""
+"""The reference pages that are generated from the code. `python -m procgen_kit.manual` writes them."""
 
 from collections.abc import Callable
 
-from procgen_kit.manual import catalog, old_keys, options
+from procgen_kit.manual import catalog, commands, old_keys, options, python_api
 
 PAGES: dict[str, Callable[[], str]] = {
     "catalog.md": catalog.page,
+    "commands.md": commands.page,
+    "python-api.md": python_api.page,
     "options.md": options.page,
     "old-keys.md": old_keys.page,
 }

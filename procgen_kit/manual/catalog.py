@@ -1,4 +1,4 @@
-"""docs/catalog.md: all that the registry holds."""
+"""Generates docs/catalog.md: every registered algorithm, env and model."""
 
 import contextlib
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""docs/old-keys.md: what becomes of Ray 0.8's keys."""
+"""Generates docs/old-keys.md: what becomes of Ray 0.8's keys."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from procgen_kit.compat.keys import Conditional, Inert, Renamed, Rule
 _INTRODUCTION = """\
 # Old keys
 
-What becomes of keys from Ray 0.8 and later RLlib. A key that is not listed either means what it
+This page says what the kit does with keys from Ray 0.8 and later RLlib. An unlisted key means what it
 did, as in [Experiment files](experiments.md), or is refused as unknown. Inert keys are named in one
 notice. [Migration](migration.md) covers the rest of a move.
 

@@ -1,4 +1,4 @@
-"""docs/options.md: every key of an experiment file."""
+"""Generates docs/options.md: every key of an experiment file."""
 
 from typing import get_args
 
@@ -22,8 +22,8 @@ from procgen_kit.replay.config import HindsightOptions, OffPolicyConfig, ReplayO
 _INTRODUCTION = """\
 # Options
 
-Every key of an [experiment file](experiments.md). This page is made from the classes that validate
-them, by `python -m procgen_kit.manual`.
+This page lists every key of an [experiment file](experiments.md). `python -m procgen_kit.manual`
+generates it from the classes that validate the keys.
 """
 _SECTIONS: dict[str, type[Options]] = {
     "model": ModelSection,
@@ -58,13 +58,13 @@ def _table(
                 effect = "Fixed."
             effect = "Not available." if field.annotation is type(None) else effect
             rows.append(f"| `{field.alias or name}` | {default} | {effect or 'As above.'} |")
-    note = f"Beside the keys of {base_name}:\n\n" if base_name else ""
+    note = f"These keys are added to those of {base_name}:\n\n" if base_name else ""
     head = [f"{title}\n", f"{note}| Key | Default | Effect |", "|---|---|---|"]
     return [*head, *rows, ""] if rows else []
 
 
 def _algorithms() -> list[str]:
-    """Each after the one that it builds on."""
+    """Return a table for each algorithm, after the table of the one that it builds on."""
     lines: list[str] = []
     titles = dict(_BASES)
     classes = {

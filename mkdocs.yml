@@ -1,0 +1,68 @@
+# `mkdocs build --strict` writes the manual to out/site. The site loads nothing from the network.
+site_name: procgen-kit
+site_dir: out/site
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false  # It comes from a CDN. Pygments highlights the code instead.
+  navigation_depth: 2
+extra_css: [style.css]
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+markdown_extensions:
+  - codehilite: {noclasses: true, guess_lang: false}
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - Tutorial:
+      - tutorial.md
+  - How-to guides:
+      - running.md
+      - experiments.md
+      - python.md
+      - examples.md
+      - it-does-not-learn.md
+      - recovery.md
+      - watching.md
+      - tracking.md
+      - results.md
+      - extending.md
+      - writing-a-loss.md
+      - your-own-env.md
+      - from-a-loss-to-a-paper.md
+      - data.md
+      - multi-agent.md
+      - rllib.md
+      - export.md
+      - clusters.md
+      - slurm.md
+      - grading.md
+      - submission.md
+      - hosting.md
+      - migration.md
+      - di-engine.md
+  - Reference:
+      - commands.md
+      - options.md
+      - python-api.md
+      - catalog.md
+      - algorithms.md
+      - methods.md
+      - procgen.md
+      - envs.md
+      - multi-agent-envs.md
+      - old-keys.md
+      - api.md
+      - Changelog: source/CHANGELOG.md
+  - Explanation:
+      - architecture.md
+      - benchmarks.md
+      - testing.md
+      - Contributing: source/CONTRIBUTING.md
