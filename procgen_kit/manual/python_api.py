@@ -111,4 +111,6 @@ def _section(module: str) -> list[str]:
 
 
 def page() -> str:
-    return "\n".join([_INTRODUCTION, *_section("procgen_kit"), *_section("procgen_kit.api")]).rstrip()
+    return "\n".join(
+        [_INTRODUCTION, *_section("procgen_kit"), *_section("procgen_kit.api")]
+    ).rstrip()

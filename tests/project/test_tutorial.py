@@ -22,11 +22,12 @@ def commands(page):
     text = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     for line in text.replace("\\\n", "").splitlines():
         _, name, *arguments = shlex.split(re.sub(r"--episodes \d\d+", "--episodes 4", line))
-        extra = {"check": FLAGS, "train": [*FLAGS, "--in-process", "--no-mlflow"]}
-        yield [name, *arguments, *extra.get(name, [])]
+        extra = {"check": FLAGS, "train": [*FLAGS, "--in-process"]}
+        yield [name, *arguments, *(extra.get(name, []) if "-f" in arguments else [])]
 
 
-def test_the_tutorial_runs_from_start_to_finish(cli, workspace, monkeypatch, capsys):
+def test_the_pages_run_from_start_to_finish(cli, workspace, monkeypatch, capsys):
+    monkeypatch.setenv("PROCGEN_KIT_NO_MLFLOW", "1")
     monkeypatch.chdir(workspace)
     for command in commands("docs/tutorial.md"):
         if command[0] != "watch":  # It serves until it is stopped. tests/viewer covers it.
@@ -49,11 +50,7 @@ def test_the_tutorial_runs_from_start_to_finish(cli, workspace, monkeypatch, cap
     assert "Evaluation(20 episodes" in capsys.readouterr().out
     assert names["result"]["timesteps_total"] == 32
 
-
-def test_the_untrained_baseline_is_random_play(cli, workspace, monkeypatch):
-    monkeypatch.chdir(workspace)
     for command in commands("docs/it-does-not-learn.md"):
-        cli(*command)
-    entropy = pk.load_results("out/untrained")["learners/default_policy/entropy"]
-    assert entropy.round(2).tolist() == [2.71]
+        cli(*command, *["--config", "{horizon: 4}"] * (command[0] == "rollout"))
+    assert pk.load_results("out/random", settings=["run"])["run"].tolist() == ["RandomPolicy"]
     assert (workspace / "out/entropy/curves-page.pdf").exists()
