@@ -1,4 +1,4 @@
-"""The reference pages that are generated from the code. `python -m procgen_kit.manual` writes them."""
+"""The reference pages that `python -m procgen_kit.manual` generates from the code."""
 
 from collections.abc import Callable
 

@@ -8,9 +8,10 @@ from procgen_kit.compat.keys import Conditional, Inert, Renamed, Rule
 _INTRODUCTION = """\
 # Old keys
 
-This page says what the kit does with keys from Ray 0.8 and later RLlib. An unlisted key means what it
-did, as in [Experiment files](experiments.md), or is refused as unknown. Inert keys are named in one
-notice. [Migration](migration.md) covers the rest of a move.
+This page says what the kit does with keys from Ray 0.8 and later RLlib. An unlisted key either
+means what it did, as in [Experiment files](experiments.md), or is refused as unknown. Inert keys,
+which have no effect here, are named in one notice.
+[Migration](migration.md) covers the rest of a move.
 
 This page is made by `python -m procgen_kit.manual` from `procgen_kit/compat/keys.py`.
 """

@@ -1,4 +1,4 @@
-"""The commands of docs/tutorial.md and docs/it-does-not-learn.md, on a few steps and without Ray."""
+"""The commands of docs/tutorial.md and docs/it-does-not-learn.md, run small and without Ray."""
 
 import re
 import shlex
@@ -16,22 +16,29 @@ SMALL = {
     "config.minibatch_size": 16,
 }
 FLAGS = [part for key, value in SMALL.items() for part in ("--set", f"{key}={value}")]
+EXTRA = {
+    "train": ["--in-process"],
+    "rollout": ["--config", "{horizon: 4}"],
+    "report": ["--no-clips"],
+}
 
 
 def commands(page):
     text = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     for line in text.replace("\\\n", "").splitlines():
         _, name, *arguments = shlex.split(re.sub(r"--episodes \d\d+", "--episodes 4", line))
-        extra = {"check": FLAGS, "train": [*FLAGS, "--in-process"]}
-        yield [name, *arguments, *(extra.get(name, []) if "-f" in arguments else [])]
+        if name in ("check", "train") and "-f" in arguments:
+            arguments += FLAGS
+        # The tests of the viewer and of reports cover these, which block or take seconds.
+        if name != "watch" and "--figures" not in arguments:
+            yield [name, *arguments, *EXTRA.get(name, [])]
 
 
 def test_the_pages_run_from_start_to_finish(cli, workspace, monkeypatch, capsys):
     monkeypatch.setenv("PROCGEN_KIT_NO_MLFLOW", "1")
     monkeypatch.chdir(workspace)
     for command in commands("docs/tutorial.md"):
-        if command[0] != "watch":  # It serves until it is stopped. tests/viewer covers it.
-            cli(*command)
+        cli(*command)
         if command[0] == "eject":
             model = workspace / "models/first_net.py"
             model.write_text(model.read_text().replace("nn.ReLU()", "nn.GELU()"))
@@ -51,6 +58,5 @@ def test_the_pages_run_from_start_to_finish(cli, workspace, monkeypatch, capsys)
     assert names["result"]["timesteps_total"] == 32
 
     for command in commands("docs/it-does-not-learn.md"):
-        cli(*command, *["--config", "{horizon: 4}"] * (command[0] == "rollout"))
+        cli(*command)
     assert pk.load_results("out/random", settings=["run"])["run"].tolist() == ["RandomPolicy"]
-    assert (workspace / "out/entropy/curves-page.pdf").exists()
