@@ -5,7 +5,7 @@ use_directory_urls: false
 theme:
   name: readthedocs
   highlightjs: false  # It comes from a CDN. Pygments highlights the code instead.
-  navigation_depth: 2
+  navigation_depth: 3
 extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
@@ -24,6 +24,7 @@ nav:
   - Tutorial:
       - tutorial.md
   - How-to guides:
+      - install.md
       - running.md
       - experiments.md
       - python.md
@@ -53,8 +54,19 @@ nav:
       - options.md
       - python-api.md
       - catalog.md
-      - algorithms.md
-      - methods.md
+      - Algorithms:
+          - Overview: algorithms/index.md
+          - algorithms/policy-gradient.md
+          - algorithms/generalization.md
+          - algorithms/q-learning.md
+          - algorithms/actor-critic.md
+          - algorithms/memory.md
+          - algorithms/hybrid.md
+          - algorithms/offline.md
+          - algorithms/imitation.md
+          - algorithms/multi-agent.md
+          - algorithms/league.md
+          - algorithms/supervised.md
       - procgen.md
       - envs.md
       - multi-agent-envs.md
