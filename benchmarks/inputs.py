@@ -38,7 +38,7 @@ def make(name: str) -> None:
         return
     experiment, flags = DEMONSTRATIONS[name]
     training = f"-f experiments/{experiment}.yaml -s 0 --local-dir data/agents --no-mlflow --resume"
-    _run(*KIT, "train", *training.split())
+    _run(*KIT, "train", "--in-process", *training.split())
     agent = f"data/agents/{experiment.partition('/')[2]}"
     _run(*KIT, "collect", agent, "--out", f"data/{name}", "--seed", "0", *flags.split())
 
