@@ -8,6 +8,10 @@ from procgen_kit.kernels.matmul import Axis, Rows, matmul
 from procgen_kit.kernels.shapes import Convolution
 
 _LARGEST_WEIGHT = 127 * 256
+_MOST_PRODUCTS = 2**31 // (255 * 128)
+"""A sum of more products of a pixel and a signed byte could overflow."""
+_MOST_COPIED = 512
+"""Bytes in one unrolled copy. The time to compile one grows with the square of its size."""
 
 
 def _zero_point(shape: Convolution) -> float:
@@ -35,7 +39,8 @@ class IntegerForward:
 
     @staticmethod
     def suits(shape: Convolution, target: Target) -> bool:
-        return bool(target.has_vnni and shape.pixels and _zero_point(shape) in range(256))
+        fits = shape.kernel[0] * shape.kernel[1] * shape.channels <= _MOST_PRODUCTS
+        return bool(target.has_vnni and shape.pixels and fits and _zero_point(shape) in range(256))
 
     @staticmethod
     def pack(shape: Convolution, weight: Tensor) -> Tensor:
@@ -55,9 +60,11 @@ class IntegerForward:
         kernel, shape, pitch = self._kernel, self._shape, self._pitch
         (height, width), filters = shape.convolved_size, shape.filters
         (left, _, top, _), length = shape.padding, shape.size[1] * shape.channels
-        with kernel.loop(shape.size[0]) as row:
+        piece = min(length, _MOST_COPIED)
+        with kernel.loop(shape.size[0]) as row, kernel.loop(length, piece) as byte:
+            byte = byte.at_most(length - piece)  # The last piece overlaps the one before.
             start = self._padded + (row + top) * pitch + left * shape.channels
-            start.copy(x + row * length, length)
+            (start + byte).copy(x + row * length + byte, piece)
 
         words, columns = -(-shape.kernel[1] * shape.channels // 4), 2 * filters
         axes = [Axis(shape.kernel[0], pitch, words * columns), Axis(words, 4, columns)]

@@ -314,8 +314,8 @@ class Compiled:
     def __call__(self, count: int, *tensors: Tensor | None) -> None:
         """Run it on `count` samples. Nothing checks the tensors' sizes, types or layouts."""
         if getattr(_local, "size", -1) < self._scratch_size:
-            _local.size = self._scratch_size
-            _local.scratch = torch.zeros(_local.size, dtype=torch.float32, device="cpu")
+            _local.scratch = torch.zeros(self._scratch_size, dtype=torch.float32, device="cpu")
+            _local.size = self._scratch_size  # Last, since the allocation may be interrupted.
         addresses = [None if each is None else each.data_ptr() for each in tensors]
         self._call(_local.scratch.data_ptr(), count, *addresses)
 

@@ -13,38 +13,48 @@ from procgen_kit import cpu
 
 _PIXELS = 16
 """How many are shuffled together."""
+_MOST_FRAMES, _MOST_CHANNELS = 32, 128
+"""In a stack. The time to compile grows with their product, and is seconds at these limits."""
 
 
 def concatenate_channels(frames: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
     """Return `np.concatenate(frames, -1)`, for `uint8` arrays of one shape."""
-    *size, channels = frames[0].shape
-    pixels, kinds = math.prod(size), {(each.shape, each.dtype.name) for each in frames}
-    if kinds != {(frames[0].shape, "uint8")} or pixels % _PIXELS or not (pixels and cpu.has_avx2()):
+    shape, kinds = frames[0].shape, {(each.shape, each.dtype.char) for each in frames}
+    if kinds != {(shape, "B")} or not _suits(shape, len(frames)):
         return np.concatenate(frames, -1)
     frames = [np.ascontiguousarray(each) for each in frames]
-    sources = torch.tensor([each.ctypes.data for each in frames], device="cpu")
-    stacks = np.empty((*size, len(frames) * channels), np.uint8)
-    _kernel(len(frames), channels)(pixels, sources, torch.from_numpy(stacks))
-    return stacks
+    return _join(np.array([each.ctypes.data for each in frames], np.int64), shape)
 
 
 def gather_stacks(frames: NDArray[np.uint8], indices: NDArray[np.int64]) -> NDArray[np.uint8]:
     """Return stacks of `frames[indices]`, for `indices` `[..., frame]`, without copying twice."""
-    (*size, channels), count = frames.shape[1:], indices.shape[-1]
-    pixels, is_packed = math.prod(size), frames.dtype == np.uint8 and frames.flags.c_contiguous
+    shape, count = frames.shape[1:], indices.shape[-1]
+    is_packed = frames.dtype == np.uint8 and frames.flags.c_contiguous
     is_inside = indices.size and indices.min() >= 0 and indices.max() < len(frames)
-    if pixels % _PIXELS or not (pixels and is_packed and is_inside and cpu.has_avx2()):
+    if not (is_packed and is_inside and _suits(shape, count)):
         return np.concatenate([frames[indices[..., at]] for at in range(count)], -1)
-    addresses = frames.ctypes.data + np.ascontiguousarray(indices, np.int64) * (pixels * channels)
-    stacks = np.empty((*indices.shape[:-1], *size, count * channels), np.uint8)
-    kernel = _kernel(count, channels, pixels)
-    kernel(indices.size // count, torch.from_numpy(addresses), torch.from_numpy(stacks))
+    return _join(frames.ctypes.data + indices.astype(np.int64) * math.prod(shape), shape)
+
+
+def _suits(shape: tuple[int, ...], count: int) -> bool:
+    """Return whether the kernel can join `count` frames of this shape."""
+    is_whole = math.prod(shape) > 0 and math.prod(shape[:-1]) % _PIXELS == 0
+    is_small = count <= _MOST_FRAMES and count * shape[-1] <= _MOST_CHANNELS
+    return is_whole and is_small and cpu.has_avx2()
+
+
+def _join(addresses: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Return stacks of the contiguous frames of this shape at `addresses`, `[..., frame]`."""
+    (*leading, count), (*size, channels) = addresses.shape, shape
+    stacks = np.empty((*leading, *size, count * channels), np.uint8)
+    table = np.concatenate([[math.prod(size)], addresses.ravel()])
+    _kernel(count, channels)(math.prod(leading), torch.from_numpy(table), torch.from_numpy(stacks))
     return stacks
 
 
 @functools.cache
-def _kernel(frames: int, channels: int, pixels_each: int | None = None) -> Any:
-    """It counts the pixels of one stack, or with `pixels_each` stacks, each with its sources."""
+def _kernel(frames: int, channels: int) -> Any:
+    """Compile the kernel. Its table holds the pixels in a frame, and then each frame's address."""
     from llvmlite import ir  # Only envs that stack frames pay for loading LLVM.
 
     from procgen_kit.kernels.jit import BYTE, Compiled, Kernel, Pointer, Value, host
@@ -52,30 +62,28 @@ def _kernel(frames: int, channels: int, pixels_each: int | None = None) -> Any:
     size, width = _PIXELS * channels, frames * channels
     places = [(at // width, *divmod(at % width, channels)) for at in range(_PIXELS * width)]
 
-    def emit(kernel: Kernel, pixels: Value, sources: Pointer, stacks: Pointer) -> None:
+    def emit(kernel: Kernel, count: Value, table: Pointer, stacks: Pointer) -> None:
         builder = kernel.builder
+
+        def entry(number: Value | int, kind: Any) -> Any:
+            return builder.load((table.as_bytes() + 8 * number).address, typ=kind)
 
         def shuffle(first: Any, second: Any, order: list[int]) -> Any:
             mask = ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order)
             return builder.shuffle_vector(first, second, mask)
 
-        addresses = [(sources.as_bytes() + 8 * at).address for at in range(frames)]
-        starts = [Pointer(kernel, builder.load(at, typ=ir.PointerType()), BYTE) for at in addresses]
-        with kernel.loop(pixels, _PIXELS) as first:
-            joined = None
-            for number, start in enumerate(starts):
-                address = (start + first * channels).address
-                frame = builder.load(address, typ=ir.VectorType(BYTE, size), align=1)
-                spread = shuffle(frame, frame, [pixel * channels + c for pixel, _, c in places])
-                order = [at + len(places) * (f == number) for at, (_, f, _) in enumerate(places)]
-                joined = shuffle(joined or spread, spread, order)
-            builder.store(joined, (stacks.as_bytes() + first * width).address, align=1)
+        pixels = Value(builder, entry(0, ir.IntType(64)))
+        with kernel.loop(count) as stack:
+            starts = [entry(1 + stack * frames + at, ir.PointerType()) for at in range(frames)]
+            target = stacks.as_bytes() + stack * pixels * width
+            with kernel.loop(pixels, _PIXELS) as first:
+                joined = None
+                for number, start in enumerate(starts):
+                    address = (Pointer(kernel, start, BYTE) + first * channels).address
+                    frame = builder.load(address, typ=ir.VectorType(BYTE, size), align=1)
+                    spread = shuffle(frame, frame, [p * channels + c for p, _, c in places])
+                    kept = [at + len(places) * (f == number) for at, (_, f, _) in enumerate(places)]
+                    joined = shuffle(joined or spread, spread, kept)
+                builder.store(joined, (target + first * width).address, align=1)
 
-    def emit_each(kernel: Kernel, count: Value, sources: Pointer, stacks: Pointer) -> None:
-        assert pixels_each
-        with kernel.loop(count) as at:
-            own = sources.as_bytes() + at * (8 * frames)
-            stack = stacks.as_bytes() + at * (pixels_each * width)
-            emit(kernel, kernel.index(pixels_each), own, stack)
-
-    return Compiled(emit_each if pixels_each else emit, host())
+    return Compiled(emit, host())

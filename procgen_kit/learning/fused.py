@@ -29,6 +29,7 @@ class FusedSequential(nn.Sequential):
     """
 
     is_fused = False
+    _has_seen_floats = False
 
     def encode(self, frames: Tensor, mean: float = 0, std: float = 1) -> Tensor:
         """Apply the layers to `(frames_to_float(frames) - mean) / std`.
@@ -36,6 +37,8 @@ class FusedSequential(nn.Sequential):
         `frames` is `[batch, height, width, channel]`.
         """
         if not self.is_fused or not (fusion := self._fusion(frames, mean, std)):
+            if frames.dtype != torch.uint8 and not (self.is_fused or self._has_seen_floats):
+                self._has_seen_floats = True
             images = frames_to_float(frames)
             features: Tensor = self(images if (mean, std) == (0, 1) else (images - mean).div_(std))
             return features
@@ -57,8 +60,11 @@ class FusedSequential(nn.Sequential):
             return None
         if type(frames) is not Tensor or not frames.is_cpu or frames.dtype != torch.uint8:
             return None
-        is_overridden = type(self).forward is not nn.Sequential.forward or is_customized(self)
-        if frames.ndim != 4 or not len(frames) or is_overridden:
+        if frames.ndim != 4 or not len(frames) or _is_overridden(self):
+            return None
+        if isinstance(mean, Tensor) or isinstance(std, Tensor):  # Kernels hold them as constants.
+            return None
+        if not cpu.has_avx2():  # A pickled model may have come from another machine.
             return None
         _, height, width, channels = frames.shape
         fusion = fuse(list(self), (height, width), (1 / (255 * std), -mean / std))
@@ -67,17 +73,28 @@ class FusedSequential(nn.Sequential):
 
 
 def enable_fusion(networks: nn.Module) -> set[Tensor]:
-    """Turn fused kernels on wherever they apply, and return the parameters of those models."""
+    """Turn fused kernels on wherever they apply, and return the parameters of those models.
+
+    A model that has been given floats, as when its width was measured, is left to torch.
+    """
     parameters: set[Tensor] = set()
     for layers in networks.modules() if cpu.has_avx2() else ():
-        if isinstance(layers, FusedSequential) and fuse(list(layers), _ANY_SIZE, (1, 0)):
+        if not isinstance(layers, FusedSequential) or layers._has_seen_floats:
+            continue
+        if not _is_overridden(layers) and fuse(list(layers), _ANY_SIZE, (1, 0)):
             layers.is_fused = True
             parameters.update(layers.parameters())
     return parameters
 
 
+def _is_overridden(layers: nn.Sequential) -> bool:
+    return type(layers).forward is not nn.Sequential.forward or is_customized(layers)
+
+
 def _has_global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    backward = torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
+    return bool(forward or backward)
 
 
 def _shares(batch: Tensor) -> Sequence[Tensor]:
@@ -157,11 +174,15 @@ class _Convolutions(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         tensors, size = ctx.saved_tensors, 2 * len(ctx.shapes)
         parameters, *saved = (tensors[at : at + size] for at in range(0, len(tensors), size))
-        if torch.is_grad_enabled():  # The caller has asked for `create_graph`.
-            output = _in_torch(ctx.shapes, torch.cat([each[0] for each in saved]), parameters)
-            trained = [each for each in parameters if each.requires_grad]
-            found = iter(torch.autograd.grad(output, trained, dy, create_graph=True))
-            return None, None, *(next(found) if p.requires_grad else None for p in parameters)
+        create_graph, is_batched = torch.is_grad_enabled(), not torch._C._has_storage(dy)
+        if create_graph or is_batched:
+            with torch.enable_grad():
+                # Each use gets a view, or a tied weight would get its whole gradient at each.
+                uses = [each.view_as(each) for each in parameters]
+                output = _in_torch(ctx.shapes, torch.cat([each[0] for each in saved]), uses)
+            trained = [each for each in uses if each.requires_grad]
+            found = iter(torch.autograd.grad(output, trained, dy, create_graph=create_graph))
+            return None, None, *(next(found) if each.requires_grad else None for each in uses)
         shares = list(zip(dy.contiguous().tensor_split(ctx.shares), saved, strict=True))
         parts = threads.in_threads(
             lambda share: _backward(ctx.shapes, share[0], parameters, share[1]), shares

@@ -109,6 +109,8 @@ def _is_plain(layer: nn.Module) -> bool:
     return (
         (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and not isinstance(layer.padding, str)
+        and len(layer.padding) == len(layer.stride) == 2
+        and min(layer.padding) >= 0
         and type(weight) is nn.Parameter
         and type(bias) is nn.Parameter
         and weight.is_cpu

@@ -1,9 +1,12 @@
 """Models on fused kernels learn what they learn in torch, and leave to torch what is unknown."""
 
 import copy
+import pickle
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from helpers import Loop, make_trial
 from torch import nn
 
@@ -11,6 +14,7 @@ from procgen_kit import cpu
 from procgen_kit.api import FusedSequential, ResidualBlock
 from procgen_kit.kernels import jit
 from procgen_kit.learning.fused import enable_fusion
+from procgen_kit.training.learner import Learner
 
 pytestmark = pytest.mark.skipif(not cpu.has_avx2(), reason="the fused kernels need AVX2")
 
@@ -131,3 +135,82 @@ def test_a_gradient_penalty_and_per_sample_gradients_work(calls):
     assert calls
     each = torch.func.vmap(lambda frame: fused.encode(frame[None])[0])(frames())
     assert torch.allclose(each, plain.encode(frames()), atol=1e-5)
+
+
+def test_a_tied_weight_has_torchs_gradient_also_with_create_graph(calls):
+    block = ResidualBlock(16)
+    layers = network(block, block)
+    layers[0].requires_grad_(False)
+
+    def gradient(create_graph):
+        loss = layers.encode(frames()).square().sum()
+        return torch.autograd.grad(loss, block.first.weight, create_graph=create_graph)[0]
+
+    wanted = gradient(False)
+    assert enable_fusion(layers)
+    for create_graph in (False, True):
+        assert (gradient(create_graph) - wanted).norm() < 1e-2 * wanted.norm()
+    assert calls
+
+
+def test_batched_gradients_are_torchs(calls):
+    layers = network(ResidualBlock(16))
+
+    def jacobian():
+        outputs = layers.encode(frames()).sum(0)
+        return torch.autograd.grad(outputs, layers[0].weight, torch.eye(2), is_grads_batched=True)
+
+    (wanted,) = jacobian()
+    assert enable_fusion(layers)
+    assert (jacobian()[0] - wanted).norm() < 1e-2 * wanted.norm()
+    assert calls
+
+
+def test_a_mean_that_is_a_tensor_is_left_to_torch(calls):
+    layers, mean = network(), torch.tensor(0.5, requires_grad=True)
+    assert enable_fusion(layers)
+    layers.encode(frames(), mean).sum().backward()
+    assert mean.grad
+    assert not calls
+
+
+def test_negative_padding_is_torchs_error(calls):
+    layers = FusedSequential(nn.Conv2d(3, 16, 1, padding=-1))
+    enable_fusion(layers)
+    with pytest.raises(RuntimeError, match="negative padding"):
+        layers.encode(frames())
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_a_global_backward_hook_sees_the_convolutions(calls):
+    layers, seen = FusedSequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 1)), []
+    assert enable_fusion(layers)
+    hook = nn.modules.module.register_module_full_backward_pre_hook
+    with hook(lambda layer, _: seen.append(layer)):
+        layers.encode(frames()).sum().backward()
+    assert layers[1] in seen
+
+
+def test_a_fused_model_uses_torch_on_a_processor_without_avx2(calls, monkeypatch):
+    layers = network()
+    wanted = layers.encode(frames())
+    assert enable_fusion(layers)
+    monkeypatch.setattr(cpu, "has_avx2", lambda: False)
+    assert torch.equal(pickle.loads(pickle.dumps(layers)).encode(frames()), wanted)
+    assert not calls
+
+
+@pytest.mark.parametrize(("dtype", "torchs_threads"), [(np.uint8, 1), (np.float32, 2)])
+def test_torch_keeps_its_threads_if_it_computes_the_convolutions(dtype, torchs_threads, calls):
+    trial = make_trial(
+        "procgen_env_wrapper",
+        env_config={"env_name": "starpilot"},
+        model={"custom_model": "conv_net", "custom_model_config": {"conv_filters": [[16, 8, 8]]}},
+    )
+    cpu.set_thread_counts((2, 2))
+    Learner(trial, (Box(0, 255, (16, 16, 3), dtype), Discrete(2)), torch.device("cpu"))
+    assert torch.get_num_threads() == torchs_threads
+
+
+def test_a_model_with_a_hook_on_its_sequential_is_not_counted_as_fused():
+    assert not enable_fusion(hooked(network()))

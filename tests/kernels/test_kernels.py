@@ -1,5 +1,8 @@
 """Each fused kernel against torch in float64, on this processor's instructions and on AVX2's."""
 
+import threading
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +23,7 @@ SHAPES = {
     "odd pixels": Convolution((9, 7), 3, 32, **SAME, pixels=(1 / 255, 0), pool=True),
     "no pixel is 0": Convolution((5, 17), 1, 16, (2, 3), (1, 2), (0, 1, 2, 0), (0.01, 0.1)),
     "unpooled pixels": Convolution((16, 16), 3, 32, (8, 8), (4, 4), (0,) * 4, CENTRED),
+    "long rows": Convolution((2, 101), 11, 16, (1, 2), (1, 1), (1, 0, 0, 1), CENTRED),
     "strided": Convolution((11, 8), 16, 48, (4, 3), (2, 3), (1, 0, 0, 1), relu=True),
     "ragged tiles": Convolution((11, 21), 16, 32, **SAME, pool=True),
     "part of a tile": Convolution((1, 2), 32, 16, **SAME, relu=True, pool=True),
@@ -79,8 +83,32 @@ def test_outputs_and_gradients_are_torchs(name, instructions):
     assert y[..., :3].isfinite().all()
 
 
+def test_a_huge_first_kernel_does_not_overflow():
+    shape = Convolution((84, 84), 12, 16, (84, 84), (1, 1), (0,) * 4, (1 / 255, 0))
+    x, weight = torch.full((1, 84, 84, 12), 255, dtype=torch.uint8), torch.ones(16, 12, 84, 84)
+    y = FusedConvolution(shape, jit.host()).forward(x, weight, torch.zeros(16), None, False)[0]
+    assert y.flatten().tolist() == pytest.approx([84 * 84 * 12] * 16, rel=1e-3)
+
+
+def test_scratch_memory_is_allocated_again_after_an_interruption(monkeypatch):
+    monkeypatch.setattr(jit, "_local", threading.local())
+    small, large = (
+        jit.Compiled(lambda kernel, count: kernel.scratch(size), jit.host())  # noqa: B023
+        for size in (16, 1024)
+    )
+    small(1)
+    with mock.patch("torch.zeros", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        large(1)
+    large(1)
+    assert len(jit._local.scratch) == 1024
+
+
 @pytest.mark.parametrize(
-    ("count", "shape"), [(2, (3, 8, 8, 3)), (4, (2, 4, 4, 1)), (1, (4, 4, 3)), (3, (1, 5, 5, 3))]
+    ("count", "shape"),
+    [
+        *((2, (3, 8, 8, 3)), (4, (2, 4, 4, 1)), (1, (4, 4, 3))),
+        *((3, (1, 5, 5, 3)), (2, (0, 4, 4, 3)), (2, (4, 4, 0)), (128, (4, 4, 3))),
+    ],
 )
 def test_concatenating_channels_is_numpys(count, shape):
     frames = list(np.random.default_rng(0).integers(256, size=(count, *shape), dtype=np.uint8))
