@@ -10,6 +10,7 @@ from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.machine import local_device
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.interruption import Interrupted
+from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.plugins.env_lookup import find_env
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episode_window import EpisodeWindow
@@ -45,6 +46,8 @@ class Evaluator:
                     self._guard,
                     per_game=True,
                 )
+                if getattr(config, "fused_kernels", False):  # torch may have only one thread.
+                    enable_fusion(rollout.policy)
                 window.add(list(rollout.play()))
         except Interrupted:
             return None

@@ -100,7 +100,11 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         """Take note of the mean return, after each iteration."""
 
     def _speed_up(self) -> None:
-        speed_up_for(self.config, self._parts(torch.nn.Module).values(), self.device)
+        # A part may hold networks too, as `Curiosity` does.
+        holders = [self, *self._parts(object).values()]
+        attributes = [getattr(each, "__dict__", {}) for each in holders]
+        networks = [part for each in attributes for _, part in named_parts(each, torch.nn.Module)]
+        speed_up_for(self.config, networks, self.device)
 
     def _note_time(self, work: str, steps: int, began: float) -> None:
         totals = self._timings[f"{work}_steps_per_s"]

@@ -12,6 +12,7 @@ from torch import nn
 
 from procgen_kit import cpu
 from procgen_kit.api import FusedSequential, ResidualBlock
+from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.kernels import jit
 from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.training.learner import Learner
@@ -214,3 +215,23 @@ def test_torch_keeps_its_threads_if_it_computes_the_convolutions(dtype, torchs_t
 
 def test_a_model_with_a_hook_on_its_sequential_is_not_counted_as_fused():
     assert not enable_fusion(hooked(network()))
+
+
+def small_cnn_trial(**config):
+    model = {"custom_model": "conv_net", "custom_model_config": {"conv_filters": [[16, 8, 8]]}}
+    game = {"env_name": "starpilot"}
+    return make_trial("procgen_env_wrapper", env_config=game, model=model, **config)
+
+
+def test_torch_keeps_its_threads_for_the_convolutions_of_curiosity(calls):
+    cpu.set_thread_counts((2, 2))
+    spaces = Box(0, 255, (64, 64, 3), np.uint8), Discrete(2)
+    Learner(small_cnn_trial(curiosity={}), spaces, torch.device("cpu"))
+    assert torch.get_num_threads() == 2
+
+
+def test_evaluation_during_training_uses_the_kernels(calls):
+    trial = small_cnn_trial(evaluation_duration=1, seed=0)
+    policy = trial.make_policy(Box(0, 255, (64, 64, 3), np.uint8), Discrete(15))
+    assert Evaluator(trial).evaluate(policy.state_dict(), {"training_iteration": 1})
+    assert calls
