@@ -5,6 +5,10 @@ import os
 import subprocess
 import sys
 
+# The test processes share the cores, so idle threads must not spin. Imports read these settings.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from helpers import ROOT
 
@@ -17,22 +21,27 @@ from procgen_kit.plugins.workspace import PACKAGES, SHIPPED_ROOT
 from procgen_kit.runtime.settings import apply_ray_settings
 
 apply_ray_settings()
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # The test processes share the cores.
 os.environ["PROCGEN_KIT_NO_MLFLOW"] = "1"  # It adds seconds to a launch. Its own tests turn it on.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 cpu.configure(1)  # Two threads in each would mostly wait for one another.
 use_workspace(ROOT)
 gc.set_threshold(50_000)  # As in the command: imports make a million lasting objects.
-# RLlib's connectors call inspect.stack(), which searches every module for a frame without a file.
-inspect.modulesbyfile.update(
-    dict.fromkeys(["<frozen runpy>", "<string>", "<remote exec>"], "runpy")
-)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _read_the_shipped_files_once():
-    """Each look-up of a name reads the plug-in folders, and no test changes the shipped ones."""
+def _quick_look_ups():
+    """Spare the tests two kinds of search, which would take a third of their time."""
+    search_modules = inspect.getmodule
+
+    def getmodule(item, *file):
+        if inspect.isframe(item):
+            return sys.modules.get(item.f_globals.get("__name__"))
+        return search_modules(item, *file)
+
     with pytest.MonkeyPatch.context() as patch:
+        # pydantic and RLlib ask for the modules of frames, and inspect goes through every module.
+        patch.setattr(inspect, "getmodule", getmodule)
+        # Each look-up of a name reads the plug-in folders, and no test changes the shipped ones.
         for module, name in (layers, "modules_in"), (registry, "_files"), (registry, "prepare_for"):
             patch.setattr(module, name, _cached_in_the_checkout(getattr(module, name)))
         yield

@@ -1,4 +1,4 @@
-"""Imports the large libraries, and then runs each client's command line in a fork."""
+"""Imports torch, Ray and the engine, and then runs each client's command line in a fork."""
 
 import gc
 import importlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from procgen_kit.runtime.settings import apply_ray_settings
 from procgen_kit.subprocesses import end_with_parent
 
-LIBRARIES = ("torch", "torch._dynamo", "ray.rllib.algorithms.algorithm", "pydantic.main", "typer")
+MODULES = ("torch._dynamo", "procgen_kit.rllib.tuning", "procgen_kit.rllib.stock", "typer")
 
 
 def accept(listener):
@@ -72,7 +72,7 @@ def main():
     end_with_parent()
     apply_ray_settings()
     gc.disable()
-    for name in LIBRARIES:
+    for name in MODULES:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()

@@ -58,3 +58,13 @@ def test_requirements_pin_every_dependency():
         Requirement, project["dependencies"] + project["optional-dependencies"]["test"]
     ):
         assert versions[canonicalize_name(need.name)] in need.specifier
+
+
+def test_ci_pins_no_package_twice():
+    """.ci/run installs the two files at the same time."""
+    base, more = (
+        set(map(canonicalize_name, re.findall(r"^([\w.-]+)==", (ROOT / file).read_text(), re.M)))
+        for file in ("requirements.txt", ".ci/requirements.txt")
+    )
+    assert "torch" in base
+    assert base & more == set()

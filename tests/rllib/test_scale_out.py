@@ -5,6 +5,7 @@ import pytest
 import ray
 import safetensors.torch
 import torch
+from fork_server import shared_server
 from helpers import SMALL_PPO, experiment, kit, newest_checkpoint, results, write, write_experiments
 from processes import Training
 from ray.cluster_utils import Cluster
@@ -46,8 +47,10 @@ def test_two_learners_take_the_same_steps_as_one(tmp_path):
 
 
 @pytest.fixture
-def cluster(tmp_path_factory):
+def cluster(monkeypatch):
     """Two nodes on loopback, started with the kit's own precautions, far from the workspace."""
+    for name, value in shared_server().environment.items():
+        monkeypatch.setenv(name, value)
     node = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
     quick = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 1000}
     with contained_start_up(on_start=id):

@@ -7,6 +7,7 @@ import subprocess
 from unittest import mock
 
 import pytest
+from fork_server import shared_server
 from helpers import SMALL_PPO, experiment, write, write_experiments
 from processes import wait_for
 
@@ -40,6 +41,7 @@ def test_a_task_saves_on_the_warning_requeues_and_resumes(cli, tmp_path):
     assert "#SBATCH --signal=B:USR1@" in script.read_text()
     write(tmp_path / "bin/scontrol", '#!/bin/sh\necho "$@" > requeued\n').chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    environment |= shared_server().environment
 
     def rows(seed):
         return [
