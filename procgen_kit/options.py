@@ -55,7 +55,6 @@ class Options(BaseModel):
         allow_inf_nan=False,
         protected_namespaces=(),
         serialize_by_alias=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 

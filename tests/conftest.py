@@ -39,7 +39,7 @@ def _quick_look_ups():
         return search_modules(item, *file)
 
     with pytest.MonkeyPatch.context() as patch:
-        # pydantic and RLlib ask for the modules of frames, and inspect goes through every module.
+        # RLlib asks for the modules of frames, and inspect goes through every module.
         patch.setattr(inspect, "getmodule", getmodule)
         # Each look-up of a name reads the plug-in folders, and no test changes the shipped ones.
         for module, name in (layers, "modules_in"), (registry, "_files"), (registry, "prepare_for"):

@@ -1,5 +1,8 @@
 """Generates docs/options.md: every key of an experiment file."""
 
+import ast
+import inspect
+import itertools
 from typing import get_args
 
 from pydantic_core import to_json
@@ -39,6 +42,18 @@ _BASES: dict[type[Options], str] = {
 }
 
 
+def _docstring(options: type[Options], name: str) -> str:
+    """Return the string below a field's declaration. pydantic would read them all at each start."""
+    owner = next(each for each in options.__mro__ if name in inspect.get_annotations(each))
+    (definition,) = ast.parse(inspect.getsource(owner)).body
+    assert isinstance(definition, ast.ClassDef)
+    for pair in itertools.pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(ast.Name(field)), ast.Expr(ast.Constant(str(text))) if field == name:
+                return text
+    return ""
+
+
 def _table(
     title: str, options: type[Options], base: type[Options] = Options, base_name: str = ""
 ) -> list[str]:
@@ -53,7 +68,7 @@ def _table(
             field.annotation,
         ):
             default = "required" if field.is_required() else f"`{to_json(field.default).decode()}`"
-            effect = " ".join((field.description or "").split())
+            effect = " ".join(_docstring(options, name).split())
             if len(choices := get_args(field.annotation)) == 1 and choices[0] == field.default:
                 effect = "Fixed."
             effect = "Not available." if field.annotation is type(None) else effect
