@@ -179,7 +179,7 @@ install_torch() {
         fail_to_install "TORCH_BUILD=default takes torch from pip's usual index instead."
       return 0
     fi
-    say "pip's configured sources lack it, so theirs is taken. TORCH_BUILD=$build fetches it from PyTorch's index."
+    say "pip's configured sources lack it, so their own build, which may be for the CPU alone, is taken. TORCH_BUILD=$build fetches it from PyTorch's index."
   fi
   if has_torch "$version+*"; then pip_logged uninstall --yes torch || fail_to_install; fi
 }

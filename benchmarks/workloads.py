@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -35,6 +34,8 @@ class Differences:
     """A pool that shows the change since the last frame, and then the newest frame."""
 
     def __init__(self, pool: Any) -> None:
+        import gymnasium  # The CUDA benchmark uses this file with torch and NumPy alone.
+
         self.pool, self.action_space = pool, pool.action_space
         self.observation_space = gymnasium.spaces.Box(0, 255, (64, 64, 6), np.uint8)
         self.halves = np.zeros((len(pool), 64, 64, 3), np.uint8)

@@ -1,4 +1,4 @@
-"""The example to copy for a model of your own. Give the copy another name below."""
+"""A small CNN, as an example for a model of your own. Its registered name must be unique."""
 
 from gymnasium.spaces import Box
 from pydantic import PositiveInt

@@ -43,7 +43,7 @@ def conclude(runs: Sequence[Run], errors: Mapping[Path, str], was_interrupted: b
         elif len(runs) > 1:
             output.console.print(run.title)
         if run in stored:
-            _describe_stored_work(run.folder)
+            _describe_stored_work(run.folder, run.trial.stop)
     in_order = [run.folder for run in stored]
     if len(stored) > 1:
         rankings = rank([RunFolder.open(run.folder) for run in stored], errors)
@@ -59,8 +59,10 @@ def conclude(runs: Sequence[Run], errors: Mapping[Path, str], was_interrupted: b
         output.error(f"{len(errors)} of {len(runs)} trials failed.")
 
 
-def _describe_stored_work(folder: Path) -> None:
+def _describe_stored_work(folder: Path, stop: Mapping[str, float]) -> None:
     last = (read_results(folder) or [{}])[-1]
+    if (key := last.get("stop_reason")) in stop:
+        output.console.print(f"Stopped by stop.{key}, after {last['timesteps_total']:,} steps.")
     if faults := last.get("fault_tolerance", {}).get("num_env_faults"):
         output.console.print(
             f"Env faults: {faults:,}, beside {last['episodes_total']:,} finished training episodes."

@@ -78,9 +78,7 @@ class Optimizer:
         finally:
             self._set_training(False)
         norm = report["grad_norm"] = torch.stack(torch._foreach_norm(sums)).norm()
-        clip = self._config.grad_clip
-        # On a GPU, looking at the norm would wait for it.
-        if clip is not None and not (norm.is_cpu and float(norm) + 1e-6 <= clip):
+        if (clip := self._config.grad_clip) is not None:
             torch._foreach_mul_(sums, (clip / (norm + 1e-6)).clamp(max=1))
         self._apply_gradients(sums)
         errors = report.pop(gradients.ERRORS, None)

@@ -123,5 +123,6 @@ def _compare(folder: RunFolder, has_work: bool, trial: Trial) -> EarlierRun:
             continue
         is_raised = key.startswith("stop.") and new.get(key, math.inf) >= old.get(key, math.inf)
         if was != now and not is_raised and key not in _MAY_CHANGE:
-            run.differences.append(f"{key}: was {was!r}, is now {now!r}")
+            hint = " (a stop may only be raised)" if key.startswith("stop.") else ""
+            run.differences.append(f"{key}: was {was!r}, is now {now!r}{hint}")
     return run

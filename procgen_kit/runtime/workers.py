@@ -1,5 +1,6 @@
 """What each of a launch's Ray processes sets up: quiet logs, and an ear for interruption."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -44,9 +45,10 @@ def join_launch(launch: str) -> None:
     """An actor that is busy takes no calls, so it watches a flag in Ray's key-value store."""
 
     def watch() -> None:
-        while not get_value(launch):
-            time.sleep(_POLL_SECONDS)
-        interruption.request()
+        with contextlib.suppress(AttributeError):  # A worker that is ending has dropped its client.
+            while not get_value(launch):
+                time.sleep(_POLL_SECONDS)
+            interruption.request()
 
     def report_unraisable(event: Any) -> None:
         if event.exc_type is not SystemExit:  # Ray's shutdown, arriving inside a __del__.

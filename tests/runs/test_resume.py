@@ -106,7 +106,7 @@ def test_a_finished_run_trains_on_only_with_a_raised_stop(tmp_path):
     first = train(tmp_path)
     assert plan(tmp_path).run.is_finished
     assert not plan(tmp_path, steps=400).run.is_finished
-    with pytest.raises(InputError, match=r"stop\.timesteps_total: was 400, is now 200"):
+    with pytest.raises(InputError, match=r"stop\.timesteps_total: was 400, is now 200 .*raised"):
         plan(tmp_path, steps=200)
     with pytest.raises(InputError, match=r"config\.gamma: was 0\.99, is now 0\.5"):
         plan(tmp_path, steps=400, gamma=0.5)

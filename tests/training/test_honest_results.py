@@ -103,6 +103,7 @@ def test_the_commands_name_and_take_the_best(tmp_path, cli):
     text = cli("train", "-f", file, "--local-dir", tmp_path, "--in-process").stdout
     (best,) = tmp_path.glob("a/*/best_checkpoint_*")
     assert f"Best: {best} (training return" in text
+    assert "Stopped by stop.training_iteration, after " in text
     assert f"Checkpoint: {best} " in cli("rollout", tmp_path / "a", "--best").stdout
     assert "checkpoint_000004 " in cli("rollout", tmp_path / "a").stdout
     pytest.importorskip("onnx")
