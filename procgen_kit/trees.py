@@ -39,7 +39,7 @@ def take(tree: Tree, index: Any) -> Tree:
     if isinstance(tree, np.ndarray):
         return tree[index]
     is_vector = isinstance(index, torch.Tensor) and index.ndim == 1 and index.dtype == torch.int64
-    if not (is_vector and index.is_cpu) or (len(index) and index.min() < 0):
+    if not (is_vector and index.is_cpu) or index.numpy().min(initial=0) < 0:
         return tree_map(operator.itemgetter(index), tree)
 
     def whole_rows(array: Any) -> Any:  # Several times faster for frames.
