@@ -31,6 +31,7 @@ from procgen_kit.experiment.trial import resolve_trial
 from procgen_kit.experiment.variants import flattened
 from procgen_kit.experiment.yaml_text import read_yaml
 from procgen_kit.loading.trials import load_trials
+from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.training.trainer import Trainer
 
 RECORD, PAGES = ROOT / "benchmarks/reward_thresholds.csv", ROOT / "docs/algorithms"
@@ -143,6 +144,7 @@ def _job(
     experiment: Experiment, seed: int, is_first: bool, record: Path, keep: Path | None
 ) -> None:
     """Train and record one run. An experiment's first seed also measures random play."""
+    use_workspace(ROOT)
     cpu.configure(1)
     describe = ["git", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True, check=False).stdout
