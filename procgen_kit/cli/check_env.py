@@ -17,7 +17,7 @@ _SECONDS_TO_LOAD = 60
 def check_env(name: str, config: str, timeout: float) -> None:
     with located("--config"):
         env_config = as_mapping(parse_yaml(config), "the value")
-    child = Child(lambda pipe: _inspect(name, env_config, pipe), daemon=False)
+    child = Child(lambda pipe: _inspect(name, env_config, pipe))
     try:
         with located(name):
             warnings = _follow(child, timeout)

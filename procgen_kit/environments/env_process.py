@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import multiprocessing
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -15,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.async_vector_env import _async_worker
 from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory
 
-from procgen_kit.environments.forking import FORK, Child
+from procgen_kit.environments.forking import Child
 from procgen_kit.environments.one_env import draw, reset_env, step_env
 from procgen_kit.environments.spaces import map_space
 from procgen_kit.errors import InputError, RunError, describe
@@ -38,12 +39,12 @@ class EnvProcess(gymnasium.Env[Any, Any]):
     render_mode = "rgb_array"
 
     def __init__(self, make: Make, observation_space: gymnasium.Space[Any], seed: int) -> None:
-        context: Any = FORK
+        context: Any = multiprocessing.get_context("fork")
         observation_space = map_space(_shareable, observation_space)
         self._memory = memory = create_shared_memory(observation_space, 1, context)
         self._observations = read_from_shared_memory(observation_space, memory, 1)
         self._is_busy = False
-        self._child = Child(lambda pipe: _serve(make, seed, memory, pipe), daemon=True)
+        self._child = Child(lambda pipe: _serve(make, seed, memory, pipe))
 
     def start_reset(self, seed: int | None) -> None:
         self._send("reset", {"seed": seed})

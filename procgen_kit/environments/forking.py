@@ -1,26 +1,34 @@
-"""Forked processes for envs. A fork has the workspace's plug-ins, and torch, without an import."""
+"""Forked processes for envs. A fork has the workspace's plug-ins, and torch, without an import.
 
+`multiprocessing.Process` is not used. Since Python 3.12.4 its child drops the parent's `atexit`
+callbacks, which finalises objects whose threads a fork does not have, and can crash it.
+"""
+
+import contextlib
 import gc
 import multiprocessing
 import os
 import signal
+import sys
+import traceback
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
+import psutil
 import torch
 
 from procgen_kit.subprocesses import end_with_parent
 
-FORK = multiprocessing.get_context("fork")
 _SECONDS_TO_END = 5
 
 
 class Child:
     """Runs `work(pipe)`, and dies with this process. `self.pipe` is the other end."""
 
-    def __init__(self, work: Callable[[Connection], None], daemon: bool) -> None:
-        """A daemon is ended when this process exits, but cannot use `multiprocessing` itself."""
-        self.pipe, theirs = FORK.Pipe()
+    def __init__(self, work: Callable[[Connection], None]) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
         parent = os.getpid()
 
         def begin() -> None:
@@ -33,17 +41,51 @@ class Child:
             if os.getppid() == parent:
                 work(theirs)
 
-        self._process = FORK.Process(target=begin, daemon=daemon)
-        self._process.start()
+        _flush()
+        if not (pid := os.fork()):
+            _run_and_exit(begin)
+        self._process = psutil.Process(pid)
         theirs.close()
+        self._kill = weakref.finalize(self, _kill, self._process, parent)
 
     def end(self, patiently: bool) -> str:
-        """Returns how it ended, in words."""
+        """End the process, and return how it ended, in words."""
         try:
-            self._process.join(_SECONDS_TO_END if patiently else 0)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_END if patiently else 0)
         finally:
-            self._process.kill()
-            self._process.join()
+            self._kill()
             self.pipe.close()
-        code = self._process.exitcode or 0
+        code = int(self._process.wait() or 0)
         return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+
+
+def _kill(process: psutil.Process, parent: int) -> None:
+    if os.getpid() == parent:  # A later fork has a copy of this finaliser.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.wait()
+
+
+def _run_and_exit(function: Callable[[], None]) -> NoReturn:
+    """Leave with the status that Python would, but run none of the parent's clean-up."""
+    status = 1
+    try:
+        function()
+        status = 0
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            status = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # None, or closed.
+            stream.flush()

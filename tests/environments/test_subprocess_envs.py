@@ -1,3 +1,4 @@
+import atexit
 import os
 import signal
 import time
@@ -158,13 +159,43 @@ def test_no_process_outlives_a_killed_runner(make):
         pipe.send(pids)
         time.sleep(600)
 
-    child = Child(runner, daemon=False)
+    child = Child(runner)
     try:
         pids = child.pipe.recv()
         assert all(map(is_running, pids))
     finally:
         child.end(patiently=False)
     wait_for(lambda: not any(map(is_running, pids)), 10)
+
+
+def test_a_fork_finalises_nothing_that_belongs_to_its_parent(make):
+    parent = os.getpid()
+
+    class OwnsThreads:
+        def __call__(self):
+            pass
+
+        def __del__(self):
+            if os.getpid() != parent:
+                os.abort()
+
+    atexit.register(OwnsThreads())
+    assert make().reset(ALL)["count"].tolist() == [0, 0, 0]
+
+
+def test_a_forked_env_may_start_processes_of_its_own(make):
+    start = "import multiprocessing as m; p = m.get_context('fork').Process(); p.start(); p.join()"
+    env = make(trouble=start)
+    env.reset(ALL)
+    assert env.step(STILL, ALL).rewards.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "how"),
+    [("pass", "status 0"), ("raise SystemExit(3)", "status 3"), ("1 / 0", "status 1")],
+)
+def test_a_fork_ends_with_the_status_that_python_would(ending, how):
+    assert Child(lambda pipe: exec(ending)).end(patiently=True) == f"exit {how}"
 
 
 def test_an_old_gym_plug_in_plays_unless_it_wraps_procgen(make, workspace):
