@@ -58,6 +58,14 @@ def value_at(schedule: Schedule, step: int) -> float:
     return float(points[-1][1])
 
 
+def lowest_value(schedule: Schedule) -> float:
+    """Return the least value that the schedule takes at any step."""
+    if isinstance(schedule, int | float):
+        return schedule
+    points = schedule["cosine"] if isinstance(schedule, dict) else schedule
+    return min(value for _, value in points)
+
+
 class Plateau:
     """A factor that falls each time that a score has set no record for `patience` steps."""
 
