@@ -10,6 +10,8 @@ d4pg-pendulum:
     num_envs_per_env_runner: 4
     train_batch_size: 128
     lr: 2e-3
+    actor_lr: 5e-4
+    exploration_noise: 0.3  # With less, some seeds settle on spinning the pendulum.
     gamma: 0.98
     tau: 0.02
     min_sample_timesteps_per_iteration: 800
