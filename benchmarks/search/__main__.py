@@ -1,6 +1,6 @@
 """Train each trial of a sweep that results.csv lacks, on one core, and add its row.
 
-    python -m benchmarks.search benchmarks/search/sweeps/factorial.yaml
+    python -m benchmarks.search benchmarks/search/sweeps/screening.yaml
 
 The same command continues an interrupted search, and several copies of it share the trials. With
 --speed it trains nothing to the end, but measures each setting's steps per second for speeds.csv,
@@ -10,6 +10,8 @@ so nothing else should be running.
 import argparse
 import contextlib
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,14 +22,18 @@ import pandas
 from filelock import FileLock, Timeout
 
 from benchmarks.processes import processor
+from procgen_kit import cpu, load_agent
+from procgen_kit.evaluation.rollout import Rollout
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
+from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 
 WORKSPACE = Path(__file__).resolve().parent
 TUNING_GAMES = ("starpilot", "fruitbot", "miner", "chaser", "plunder", "heist")
+_EPISODES = 200
 _SPEED_STEPS = 36_864
 """Enough for one iteration to warm up and then a whole cycle of the auxiliary phase."""
 
@@ -75,9 +81,12 @@ def steps_per_second(trial: Trial) -> int:
     return int(steps / seconds)
 
 
-def by_game(sweep: Path) -> list[Trial]:
-    """Return the sweep's trials with each game's together, so that a game can be judged early."""
-    return sorted(load_trials(sweep), key=lambda trial: str(trial.game), reverse=True)
+def rollout_return(run: Path) -> float:
+    """Return the final policy's mean return over whole episodes, at temperature 1."""
+    agent = load_agent(run)
+    rollout = Rollout(agent.trial(), agent.weights(), _EPISODES, 0, agent.device)
+    enable_fusion(rollout.policy)
+    return round(statistics.fmean(outcome.total_reward for outcome in rollout.play()), 2)
 
 
 def has_row(table: Path, key: dict[str, Any]) -> bool:
@@ -90,6 +99,36 @@ def add_row(table: Path, row: dict[str, Any]) -> None:
     pandas.DataFrame([row]).to_csv(table, mode="a", header=not table.exists(), index=False)
 
 
+def _cpu_hours() -> float:
+    """Return the CPU time of the training processes that have ended."""
+    return (os.times().children_user + os.times().children_system) / 3600
+
+
+def record_speed(sweep: str, trial: Trial, tables: Path) -> None:
+    """Add the setting's row to speeds.csv, unless it has one for this processor."""
+    table = tables / "speeds.csv"
+    key = {"sweep": sweep, "setting": trial.name, "processor": processor()}
+    if not has_row(table, key):
+        add_row(table, key | {"game": trial.game, "steps_per_s": steps_per_second(trial)})
+
+
+def record_run(sweep: str, trial: Trial, tables: Path, local_dir: Path) -> bool:
+    """Train the trial and add its row. Return False if it has one, or another process is on it."""
+    table = tables / "results.csv"
+    key = {"sweep": sweep, "setting": trial.name, "game": trial.game, "seed": trial.config.seed}
+    key["steps"] = trial.stop["timesteps_total"]
+    name = "_".join(map(str, key.values()))
+    with contextlib.suppress(Timeout), FileLock(local_dir / f"{name}.lock", timeout=0):
+        if not has_row(table, key):
+            before = _cpu_hours()
+            results = train(name, trial.to_dict(), local_dir, 1)
+            cost = {"cpu_hours": round(_cpu_hours() - before, 2), "processor": processor()}
+            score = {"rollout_return": rollout_return(local_dir / name)}
+            add_row(table, key | returns(results) | score | cost)
+            return True
+    return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="+")
@@ -98,29 +137,16 @@ def main() -> None:
     parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
     use_workspace(WORKSPACE)
-    trials = [(sweep.stem, trial) for sweep in arguments.sweeps for trial in by_game(sweep)]
+    cpu.configure(1)
+    trials = [(sweep.stem, trial) for sweep in arguments.sweeps for trial in load_trials(sweep)]
     if held_out := {trial.game for _, trial in trials} - set(TUNING_GAMES):
         parser.error(f"these games are held out from tuning: {', '.join(sorted(held_out))}.")
 
     for sweep, trial in trials:
-        setting = {"sweep": sweep, "setting": trial.name}
         if arguments.speed:
-            table, key = arguments.tables / "speeds.csv", setting | {"processor": processor()}
-            if not has_row(table, key):
-                add_row(table, key | {"game": trial.game, "steps_per_s": steps_per_second(trial)})
-            continue
-        table = arguments.tables / "results.csv"
-        run = {
-            "game": trial.game,
-            "seed": trial.config.seed,
-            "steps": trial.stop["timesteps_total"],
-        }
-        name = "_".join(map(str, (setting | run).values()))
-        local_dir = arguments.local_dir.expanduser().resolve()
-        with contextlib.suppress(Timeout), FileLock(local_dir / f"{name}.lock", timeout=0):
-            if not has_row(table, setting | run):
-                results = train(name, trial.to_dict(), local_dir, 1)
-                add_row(table, setting | run | returns(results) | {"processor": processor()})
+            record_speed(sweep, trial, arguments.tables)
+        else:
+            record_run(sweep, trial, arguments.tables, arguments.local_dir.expanduser().resolve())
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python -m benchmarks.search.effects
 
-An effect is the mean of the six settings with the change, less that of the six without it. Games
-that lack some of the twelve settings are left out. The standard error is over games.
+An effect is the mean of the four settings with the change, less that of the four without it. Games
+that lack some of the eight settings are left out. The standard error is over games.
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ import pandas
 
 from procgen_kit.games.options import GameOptions, score_range
 
-_SETTINGS = 12
+_SETTINGS = 8
 
 
 def effects(runs: pandas.DataFrame) -> pandas.DataFrame:
@@ -22,7 +22,7 @@ def effects(runs: pandas.DataFrame) -> pandas.DataFrame:
     for game, rows in runs.groupby("game"):
         bounds = score_range(GameOptions(distribution_mode="easy"), game)
         if bounds and rows["setting"].nunique() == _SETTINGS:
-            scores = (rows["return_at_100"] - bounds[0]) / (bounds[1] - bounds[0])
+            scores = (rows["rollout_return"] - bounds[0]) / (bounds[1] - bounds[0])
             on = changes.loc[rows.index]
             columns[game] = {
                 name: scores[on[name]].mean() - scores[~on[name]].mean() for name in on

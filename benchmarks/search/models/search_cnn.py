@@ -3,7 +3,7 @@
 from typing import Literal
 
 from gymnasium.spaces import Box
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from procgen_kit.api import FusedSequential, Options, ResidualBlock, register_model, xavier_init
@@ -18,6 +18,8 @@ class SearchOptions(Options):
     """The width of the head."""
     global_pooling: bool = True
     """Average each channel over the image before the head."""
+    feature_rms: PositiveFloat | None = None
+    """Scale each sample's features to this root mean square (RMSNorm, without a learnt gain)."""
 
 
 def _first_stage(kind: str, colors: int, width: int) -> list[nn.Module]:
@@ -49,7 +51,11 @@ class SearchCNN(nn.Module):
         head = nn.Linear(width * side**2, options.hidden_size)
         layers += [nn.ReLU(), nn.AdaptiveAvgPool2d(side), nn.Flatten(), head, nn.ReLU()]
         self.layers = FusedSequential(*layers)
+        self.feature_rms = options.feature_rms
         xavier_init(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.layers.encode(frames, mean=0.4, std=0.25)
+        features = self.layers.encode(frames, mean=0.4, std=0.25)
+        if self.feature_rms is None:
+            return features
+        return nn.functional.rms_norm(features, features.shape[-1:], eps=1e-6) * self.feature_rms

@@ -1,23 +1,22 @@
-# Eleven changes to the CPU hour's recipe that cost little time, in a Plackett-Burman design: each is
-# on in six of the twelve settings, and each pair in three. A setting's name lists its changes.
+# Seven changes that cost little time, in a fractional factorial design: each is on in four of the
+# eight settings, and each pair in two. A setting's name lists its changes.
 
 base: &base
-  env: stacked_procgen_env
+  env: search_env
   run: PPO
   stop: {timesteps_total: 1000000}
   keep_checkpoints_num: 1
   config: &config
     seed: 0
-    env_config:
-      env_name: &games {grid_search: [miner, chaser, starpilot]}
+    env_config: &env
+      env_name: {grid_search: [miner, starpilot]}
       distribution_mode: easy
       reduced_actions: true
-      num_frames: 2
-      frame_difference: true
-    model: {custom_model: search_cnn}
+    model: {custom_model: search_cnn, feature_rms: 0.25}
+    reward_timeout: 100
     num_envs_per_env_runner: 64
-    train_batch_size: 4096
-    minibatch_size: 512
+    train_batch_size: 2048
+    minibatch_size: 256
     num_epochs: 1
     muon: true
     lr: 3.0e-3
@@ -25,138 +24,78 @@ base: &base
     weight_decay: 0.05
     adam_epsilon: 1.0e-5
     grad_clip: 0.5
-    gamma: 0.99
-    lambda: 0.95
+    gamma: 0.996
+    lambda: 0.8
     normalize_rewards: true
     clip_param: 0.2
     vf_clip_param: null
-    vf_loss_coeff: 0.5
+    vf_loss_coeff: 2.0
     entropy_coeff: 0.01
     kl_coeff: 0.0
 
-rollout-32_minibatch-256_lambda-0.8_gamma-0.996_entropy-0.003_value-weight-2:
-  <<: *base
-  config:
-    <<: *config
-    train_batch_size: 2048
-    minibatch_size: 256
-    lambda: 0.8
-    gamma: 0.996
-    entropy_coeff: 0.003
-    vf_loss_coeff: 2.0
-
-minibatch-256_hl-gauss_gamma-0.996_entropy-0.003_frame-gap-3_clip-0.4:
-  <<: *base
-  run: HLGaussPPO
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    minibatch_size: 256
-    gamma: 0.996
-    entropy_coeff: 0.003
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    clip_param: 0.4
-
-rollout-32_hl-gauss_lambda-0.8_entropy-0.003_frame-gap-3_patches:
-  <<: *base
-  run: HLGaussPPO
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    train_batch_size: 2048
-    lambda: 0.8
-    entropy_coeff: 0.003
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-
-minibatch-256_lambda-0.8_gamma-0.996_frame-gap-3_patches_lr-0.0015:
-  <<: *base
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    minibatch_size: 256
-    lambda: 0.8
-    gamma: 0.996
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-    lr: 1.5e-3
-
-hl-gauss_gamma-0.996_entropy-0.003_patches_lr-0.0015_value-weight-2:
+envs-256_feature-rms-1_hl-gauss_entropy-0.003:
   <<: *base
   run: HLGaussPPO
   config:
     <<: *config
-    gamma: 0.996
+    num_envs_per_env_runner: 256
+    model: {custom_model: search_cnn, feature_rms: 1}
+    vf_loss_coeff: 0.5
     entropy_coeff: 0.003
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-    lr: 1.5e-3
-    vf_loss_coeff: 2.0
 
-lambda-0.8_entropy-0.003_frame-gap-3_lr-0.0015_value-weight-2_clip-0.4:
+gamma-0.99_feature-rms-1_frame-gap-3_entropy-0.003:
   <<: *base
-  env: frame_gap_procgen_env
   config:
     <<: *config
-    lambda: 0.8
+    gamma: 0.99
+    model: {custom_model: search_cnn, feature_rms: 1}
+    env_config: {<<: *env, frame_gap: 3}
     entropy_coeff: 0.003
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    lr: 1.5e-3
-    vf_loss_coeff: 2.0
-    clip_param: 0.4
 
-rollout-32_gamma-0.996_frame-gap-3_patches_value-weight-2_clip-0.4:
-  <<: *base
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    train_batch_size: 2048
-    gamma: 0.996
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-    vf_loss_coeff: 2.0
-    clip_param: 0.4
-
-rollout-32_minibatch-256_entropy-0.003_patches_lr-0.0015_clip-0.4:
-  <<: *base
-  config:
-    <<: *config
-    train_batch_size: 2048
-    minibatch_size: 256
-    entropy_coeff: 0.003
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-    lr: 1.5e-3
-    clip_param: 0.4
-
-rollout-32_minibatch-256_hl-gauss_frame-gap-3_lr-0.0015_value-weight-2:
-  <<: *base
-  run: HLGaussPPO
-  env: frame_gap_procgen_env
-  config:
-    <<: *config
-    train_batch_size: 2048
-    minibatch_size: 256
-    env_config: {env_name: *games, distribution_mode: easy, reduced_actions: true, frame_gap: 3}
-    lr: 1.5e-3
-    vf_loss_coeff: 2.0
-
-minibatch-256_hl-gauss_lambda-0.8_patches_value-weight-2_clip-0.4:
+envs-256_gamma-0.99_hl-gauss_frame-gap-3:
   <<: *base
   run: HLGaussPPO
   config:
     <<: *config
-    minibatch_size: 256
-    lambda: 0.8
-    model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
-    vf_loss_coeff: 2.0
-    clip_param: 0.4
+    num_envs_per_env_runner: 256
+    gamma: 0.99
+    vf_loss_coeff: 0.5
+    env_config: {<<: *env, frame_gap: 3}
 
-rollout-32_hl-gauss_lambda-0.8_gamma-0.996_lr-0.0015_clip-0.4:
+lambda-0.95_hl-gauss_frame-gap-3_entropy-0.003:
   <<: *base
   run: HLGaussPPO
   config:
     <<: *config
-    train_batch_size: 2048
-    lambda: 0.8
-    gamma: 0.996
-    lr: 1.5e-3
-    clip_param: 0.4
+    lambda: 0.95
+    vf_loss_coeff: 0.5
+    env_config: {<<: *env, frame_gap: 3}
+    entropy_coeff: 0.003
+
+envs-256_feature-rms-1_lambda-0.95_frame-gap-3:
+  <<: *base
+  config:
+    <<: *config
+    num_envs_per_env_runner: 256
+    model: {custom_model: search_cnn, feature_rms: 1}
+    lambda: 0.95
+    env_config: {<<: *env, frame_gap: 3}
+
+gamma-0.99_feature-rms-1_lambda-0.95_hl-gauss:
+  <<: *base
+  run: HLGaussPPO
+  config:
+    <<: *config
+    gamma: 0.99
+    model: {custom_model: search_cnn, feature_rms: 1}
+    lambda: 0.95
+    vf_loss_coeff: 0.5
+
+envs-256_gamma-0.99_lambda-0.95_entropy-0.003:
+  <<: *base
+  config:
+    <<: *config
+    num_envs_per_env_runner: 256
+    gamma: 0.99
+    lambda: 0.95
+    entropy_coeff: 0.003

@@ -10,11 +10,11 @@ from procgen_kit.api import VectorEnv, register_vector_env
 
 
 class FrameGapOptions(ProcgenOptions):
-    frame_gap: PositiveInt = 3
+    frame_gap: PositiveInt = 1
     """Steps between the two frames."""
 
 
-@register_vector_env("frame_gap_procgen_env", FrameGapOptions)
-def make_frame_gap_procgen(options: FrameGapOptions, seeds: Sequence[int]) -> VectorEnv:
-    """Procgen with the newest frame, and its difference from one that is some steps older."""
+@register_vector_env("search_env", FrameGapOptions)
+def make_search_env(options: FrameGapOptions, seeds: Sequence[int]) -> VectorEnv:
+    """Procgen with the newest frame, and its difference from an older one."""
     return FrameDifference(make_procgen(options, seeds), 2, options.frame_gap)
