@@ -13,9 +13,12 @@ _FOLDERS = ("algorithms/*", "procgen_kit/learning", "procgen_kit/replay")
 _WITHOUT_MATHEMATICS = (
     "algorithms/examples/*",
     *(f"learning/{name}.py" for name in ("config", "devices", "gradients", "peers", "policy")),
+    *(f"learning/{name}.py" for name in ("gpus", "threads", "transfer")),
+    *(f"learning/{name}.py" for name in ("fused", "fusion", "numpy_acting")),
     *(f"replay/{name}.py" for name in ("config", "storage")),
 )
-"""Examples, options, and the code that places tensors in memory, on devices and among threads."""
+"""Examples, options, the code that places tensors in memory, on devices and among threads, and
+the faster forms of a forward pass, whose tests compare them with torch's."""
 
 
 def default_files() -> list[Path]:

@@ -52,6 +52,7 @@ class MutationRun:
             for tests in self._coverage.contexts_by_lineno(file).values():
                 self._sizes.update(tests)
         self._functions = defaultdict(list)
+        gc.unfreeze()  # `get_objects` leaves out frozen objects, and conftest.py freezes imports.
         for each in gc.get_objects():
             if type(each) is FunctionType:
                 self._functions[each.__code__.co_filename, each.__code__.co_qualname].append(each)

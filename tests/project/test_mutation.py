@@ -1,9 +1,11 @@
 """The mutation command mutates the mathematics, and nothing else."""
 
 import runpy
+import subprocess
+import sys
 
 import pytest
-from helpers import write
+from helpers import ROOT, write
 
 pytest.importorskip("cosmic_ray")
 
@@ -60,3 +62,27 @@ def test_a_mutant_takes_effect_in_the_process_and_not_in_the_file(file):
             found.append(kind().loss(4))
     assert sorted(found) == [0.4, 2, 2, 5, 6, 8, 8, 12]
     assert file.read_text() == source
+
+
+def test_mutants_reach_a_module_that_was_imported_and_frozen_before_the_tests_ran(file, tmp_path):
+    write(tmp_path / "pytest.ini", "[pytest]")
+    test = """
+        import gc
+        from loss import Loss
+        gc.freeze()
+
+        def test_loss():
+            assert Loss().loss(4) == 10
+    """
+    write(tmp_path / "test_loss.py", test)
+    script = f"""
+        import pathlib, sys, pytest
+        sys.path.append({str(ROOT)!r})
+        from benchmarks.mutation.runner import MutationRun
+        run = MutationRun([pathlib.Path("loss.py").resolve()], [], 0, True)
+        pytest.main(["-qs", "--disable-plugin-autoload"], plugins=[run])
+        print(*run.scores.values())
+    """
+    command = [sys.executable, write(tmp_path / "run.py", script)]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert output.splitlines()[-1] == "(9, 13)"  # No test calls `target`, which has four.
