@@ -132,6 +132,15 @@ def test_an_action_that_is_never_legal_enters_no_q_target(run, config):
     assert loss_with(100) == pytest.approx(loss_with(-100))
 
 
+@pytest.mark.parametrize(("share", "rises"), [(0.9, False), (1.1, True)])
+def test_sqn_scales_its_entropy_target_to_the_legal_actions(share, rises):
+    # Two of four doors are open, and the first policy is nearly uniform over them.
+    loop = Loop(doors("SQN", **Q, target_entropy=share * np.log(4), initial_alpha=10))
+    loop.algorithm._update(loop.sample(12).batch, 0)
+    assert loop.algorithm.updates
+    assert (loop.policy.alpha().item() > 10) == rises
+
+
 @pytest.mark.parametrize(("run", "config"), [("SQN", Q), ("R2D2", MEMORY)])
 def test_a_time_out_may_allow_no_action(run, config):
     assert np.isfinite(list(Loop(doors(run, **config)).train(6).values())).all()
