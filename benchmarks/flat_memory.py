@@ -1,4 +1,4 @@
-"""The memory of all processes over a run ten times the starter's length, with evaluation on."""
+"""The memory of all processes over 500 iterations of the CPU hour's recipe, with evaluation on."""
 
 import statistics
 import tempfile
@@ -15,7 +15,7 @@ SETTINGS = (
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*KIT, "train", "--no-mlflow", "-f", "experiments/procgen-starter-example.yaml"]
+        command = [*KIT, "train", "--no-mlflow", "-f", "experiments/cpu-hour.yaml"]
         command += [part for setting in SETTINGS for part in ("--set", setting)]
         samples = run_and_watch([*command, "--local-dir", folder], interval=2)
     size = len(samples) // 10
