@@ -115,8 +115,8 @@ def record_speed(sweep: str, trial: Trial, tables: Path) -> None:
 def record_run(sweep: str, trial: Trial, tables: Path, local_dir: Path) -> bool:
     """Train the trial and add its row. Return False if it has one, or another process is on it."""
     table = tables / "results.csv"
-    key = {"sweep": sweep, "setting": trial.name, "game": trial.game, "seed": trial.config.seed}
-    key["steps"] = trial.stop["timesteps_total"]
+    key: dict[str, Any] = {"sweep": sweep, "setting": trial.name, "game": trial.game}
+    key |= {"seed": trial.config.seed, "steps": trial.stop["timesteps_total"]}
     name = "_".join(map(str, key.values()))
     with contextlib.suppress(Timeout), FileLock(local_dir / f"{name}.lock", timeout=0):
         if not has_row(table, key):
