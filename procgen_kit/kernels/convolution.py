@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,8 +19,13 @@ from procgen_kit.kernels.pooling import max_pool, max_unpool
 from procgen_kit.kernels.shapes import Convolution
 from procgen_kit.kernels.winograd import Winograd
 
-_MOST_PACKED = 64
-"""For each thread and kernel, the weights whose packed form is kept."""
+
+class _PackedWeights(threading.local):
+    """One thread's packed forms of weights, each kept for as long as the weight's memory lives."""
+
+    def __init__(self) -> None:
+        self.by_storage: WeakKeyDictionary[Any, dict[Any, tuple[bytes, Tensor]]]
+        self.by_storage = WeakKeyDictionary()
 
 
 class FusedConvolution:
@@ -34,7 +40,7 @@ class FusedConvolution:
         self._input_floats = math.prod(shape.size) * shape.channels
         self._convolved_floats = math.prod(shape.convolved_size) * shape.filters
         self._output_floats = math.prod(self._output_shape)
-        self._local = threading.local()
+        self._packed_weights = _PackedWeights()
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor, skip: Tensor | None, for_gradient: bool
@@ -61,12 +67,10 @@ class FusedConvolution:
 
     def _packed(self, weight: Tensor, pack: Callable[[Convolution, Tensor], Tensor]) -> Tensor:
         """Pack dense weights again if their bytes have changed. Version counters miss `.data`."""
-        cache: dict[Any, tuple[bytes, Tensor]] = vars(self._local)
+        cache = self._packed_weights.by_storage.setdefault(weight.untyped_storage(), {})
         key = weight.data_ptr(), weight.stride(), pack
         content = ctypes.string_at(key[0], weight.nbytes)
         if key not in cache or cache[key][0] != content:
-            if len(cache) >= _MOST_PACKED:
-                cache.clear()
             with torch.autocast("cpu", enabled=False):
                 cache[key] = content, pack(self.shape, weight.detach().clone())
         return cache[key][1]

@@ -1,7 +1,9 @@
 """Models on fused kernels learn what they learn in torch, and leave to torch what is unknown."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from procgen_kit import cpu
 from procgen_kit.api import FusedSequential, ResidualBlock
 from procgen_kit.evaluation.periodic import Evaluator
 from procgen_kit.kernels import jit
+from procgen_kit.kernels.winograd import Winograd
 from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.training.learner import Learner
 
@@ -235,3 +238,20 @@ def test_evaluation_during_training_uses_the_kernels(calls):
     policy = trial.make_policy(Box(0, 255, (64, 64, 3), np.uint8), Discrete(15))
     assert Evaluator(trial).evaluate(policy.state_dict(), {"training_iteration": 1})
     assert calls
+
+
+def test_an_evaluation_leaves_no_packed_weights_behind(calls, monkeypatch):
+    packed, pack = [], Winograd.pack
+
+    def watched(shape, weight):
+        packed.append(weakref.ref(result := pack(shape, weight)))
+        return result
+
+    monkeypatch.setattr(Winograd, "pack", staticmethod(watched))
+    model = {"custom_model": "impala_cnn_compact", "channels": [16, 16]}
+    settings = {"env_config": {"env_name": "starpilot"}, "evaluation_interval": 1}
+    trial = make_trial("procgen_env_wrapper", model=model, evaluation_duration=1, **settings)
+    Evaluator(trial).evaluate(Loop(trial).policy.state_dict(), {"training_iteration": 1})
+    gc.collect()
+    assert packed
+    assert not any(each() is not None for each in packed)
