@@ -51,3 +51,13 @@ gamma-0.996_flattened:
     <<: *config
     gamma: 0.996
     model: {<<: *model, global_pooling: false}
+
+gamma-0.996_hl-gauss_no-timeout:
+  <<: *base
+  run: HLGaussPPO
+  config: {<<: *config, gamma: 0.996, vf_loss_coeff: 0.5, reward_timeout: null}
+
+gamma-0.999_hl-gauss_no-timeout:
+  <<: *base
+  run: HLGaussPPO
+  config: {<<: *config, gamma: 0.999, vf_loss_coeff: 0.5, reward_timeout: null}
