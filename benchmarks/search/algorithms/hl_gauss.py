@@ -7,7 +7,14 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import ActorCritic, Task, Tree, ValueHead, register_algorithm
+from procgen_kit.api import (
+    ActorCritic,
+    Task,
+    Tree,
+    ValueHead,
+    independent_samples,
+    register_algorithm,
+)
 
 _SMOOTHING = 0.75
 """The deviation of the Gaussian around a target, in bin widths."""
@@ -59,6 +66,7 @@ class HLGaussPPO(PPO):
         policy.value_head = HistogramValueHead(policy.action_head.in_features, config)
         return policy
 
+    @independent_samples
     def loss(self, policy: Any, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         features = policy.features(data["observations"])
         total, metrics = self.policy_error(policy.action_parameters(features), data)

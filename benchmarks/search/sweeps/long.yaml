@@ -1,0 +1,38 @@
+# The leading settings together, for half the competition's steps.
+
+base: &base
+  env: search_env
+  run: HLGaussPPO
+  stop: {timesteps_total: 4000000}
+  keep_checkpoints_num: 1
+  config: &config
+    seed: 0
+    env_config: &env
+      env_name: {grid_search: [chaser]}
+      distribution_mode: easy
+      reduced_actions: true
+      revisit_limit: 50
+    evaluation_config: {env_config: {revisit_limit: null}}
+    model:
+      custom_model: search_cnn
+      first_stage: full
+      stages: [[32, 0], [64, 1], [96, 1]]
+      feature_rms: 0.25
+    num_envs_per_env_runner: 128
+    train_batch_size: 4096
+    minibatch_size: 512
+    num_epochs: 1
+    muon: true
+    lr: 3.0e-3
+    lr_final_factor: 0
+    weight_decay: 0.05
+    adam_epsilon: 1.0e-5
+    grad_clip: 0.5
+    gamma: 0.996
+    lambda: 0.9
+    normalize_rewards: true
+    clip_param: 0.2
+    vf_clip_param: null
+    vf_loss_coeff: 0.5
+    entropy_coeff: 0.01
+    kl_coeff: 0.0
