@@ -41,6 +41,7 @@ from procgen_kit.learning.encoders import (
     is_convolvable,
 )
 from procgen_kit.learning.fused import FusedSequential
+from procgen_kit.learning.hl_gauss import HistogramValueHead, HLGaussOptions
 from procgen_kit.learning.independence import independent_samples
 from procgen_kit.learning.memory import LstmMemory, Memory
 from procgen_kit.learning.normalizers import ValueHead
@@ -94,6 +95,8 @@ __all__ = [
     "FusedSequential",
     "GameOptions",
     "Gaussian",
+    "HLGaussOptions",
+    "HistogramValueHead",
     "ImpalaWidths",
     "InputError",
     "InputOptions",

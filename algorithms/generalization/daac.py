@@ -27,6 +27,7 @@ from procgen_kit.api import (
 
 class DAACConfig(ClippedPPOConfig):
     takes_lstm: ClassVar[bool] = False
+    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the value network learns by regression"}
 
     num_epochs: PositiveInt = 1
     value_epochs: PositiveInt = 9

@@ -1,6 +1,6 @@
 """Phasic policy gradient (Cobbe et al., 2021)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from procgen_kit.api import (
 
 
 class PPGConfig(ClippedPPOConfig):
+    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the auxiliary phase regresses values"}
+
     num_epochs: PositiveInt = 1
     aux_interval: PositiveInt = 32
     """Iterations between auxiliary phases, each of which goes over all their observations."""

@@ -41,6 +41,8 @@ from procgen_kit.api import (
 class MAPPOConfig(TeamOptions, PPOConfig):
     """The options that MAPPO shares with self-play."""
 
+    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the critics learn by regression"}
+
     @model_validator(mode="after")
     def _minibatch_fits(self) -> Any:
         """Replaces PPO's check, since a minibatch counts the steps of every agent."""

@@ -10,8 +10,12 @@ from algorithms.generalization.components import ComponentOptions, make_componen
 from algorithms.policy_gradient.components import ComponentAlgorithm, Outputs
 from procgen_kit.api import (
     ActorCritic,
+    Added,
     Batch,
     Fixed,
+    HistogramValueHead,
+    HLGaussOptions,
+    InputError,
     LearningConfig,
     Optimizer,
     Schedule,
@@ -57,6 +61,8 @@ class PPOOptions(LearningConfig):
     """Standardise the advantages of each minibatch, or with `batch` those of the whole batch."""
     normalize_values: Annotated[bool, Fixed()] = False
     """Learn values in units of their running deviation. `vf_clip_param` is then in those units."""
+    hl_gauss: Annotated[HLGaussOptions | None, Added(before=None), Fixed()] = None
+    """Learn the value by classification over bins, with a cross-entropy for the squared error."""
     temperature: PositiveFloat = 1
     """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
 
@@ -67,6 +73,13 @@ class PPOOptions(LearningConfig):
                 f"minibatch_size ({self.minibatch_size}) is larger than train_batch_size"
                 f" ({self.train_batch_size}). Lower the first or raise the second"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _hl_gauss_has_no_squared_error(self) -> Self:
+        off = {"vf_clip_param": "null", "vf_loss_halved": "false", "normalize_values": "false"}
+        if self.hl_gauss and (keys := [f"{k}: {v}" for k, v in off.items() if getattr(self, k)]):
+            raise ValueError(f"hl_gauss replaces the squared error, so it needs {', '.join(keys)}")
         return self
 
 
@@ -111,6 +124,8 @@ class PPO(ComponentAlgorithm[PPOConfig]):
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)
+        if config.hl_gauss and type(policy).forward is not ActorCritic.forward:
+            raise InputError(f"hl_gauss would bypass the forward of {type(policy).__name__}.")
         self.optimizer = Optimizer(policy, config)
         self.kl_factor = 1.0
         space = self.task.observation_space
@@ -159,6 +174,9 @@ class PPO(ComponentAlgorithm[PPOConfig]):
 
         metrics = self.optimizer.means()
         metrics["vf_explained_var"] = float(explained_variance(data["values"], data["targets"]))
+        if isinstance(head := self.policy.value_head, HistogramValueHead):
+            is_outside = head.clamp(data["targets"]) != data["targets"]
+            metrics["vf_outside_support"] = float(is_outside.float().mean())
         metrics.update(kl_coeff=self.kl_coeff, entropy_coeff=self.entropy_coeff)
         if self.kl_coeff and metrics["kl"] > 2 * config.kl_target:
             self.kl_factor *= 1.5
@@ -169,10 +187,16 @@ class PPO(ComponentAlgorithm[PPOConfig]):
     @independent_samples
     def loss(self, policy: ActorCritic, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -L^{CLIP+VF+S} (equation 9) as a mean over the samples, and its metrics."""
-        parameters, values = policy(data["observations"])
+        if isinstance(head := policy.value_head, HistogramValueHead):
+            parameters, features = policy.parameters_and_critic_features(data["observations"])
+            logits = head.linear(features)
+            values = head.expectation(logits)
+            vf_loss = head.cross_entropy(logits, data["targets"]).mean()
+        else:
+            parameters, values = policy(data["observations"])
+            vf_loss = self.value_error(values, data)
         total, metrics = self.policy_error(parameters, data)
-        metrics["vf_loss"] = self.value_error(values, data)
-        total = total + self.config.vf_loss_coeff * metrics["vf_loss"]
+        total, metrics["vf_loss"] = total + self.config.vf_loss_coeff * vf_loss, vf_loss
         return self.add_component_losses(total, metrics, policy, Outputs(parameters, values), data)
 
     @independent_samples
@@ -200,6 +224,8 @@ class PPO(ComponentAlgorithm[PPOConfig]):
     def value_error(self, values: Tensor, data: Tree) -> Tensor:
         """Return the mean squared error of `values`, in the value head's normalised units."""
         config, scale = self.config, self.policy.value_head.scale
+        if config.hl_gauss:
+            raise InputError(f"hl_gauss: the loss of {type(self).__name__} uses the squared error.")
         return value_loss(
             values / scale, data["values"] / scale, data["targets"] / scale, config.vf_clip_param
         ).mean() * (0.5 if config.vf_loss_halved else 1)

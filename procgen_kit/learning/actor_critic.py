@@ -11,6 +11,7 @@ from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig
 from procgen_kit.learning.distributions import ActionDistribution, distribution_for
 from procgen_kit.learning.encoders import ChannelsLast
+from procgen_kit.learning.hl_gauss import HistogramValueHead
 from procgen_kit.learning.memory import LstmMemory
 from procgen_kit.learning.normalizers import ValueHead
 from procgen_kit.learning.policy import Policy, Task, over_time
@@ -51,7 +52,9 @@ class ActorCritic(Policy):
             size = config.model["lstm_cell_size"]
             self.memories.extend(LstmMemory(width, size) for _ in range(1 if shared else 2))
             width, self.sequence_length = size, config.model["max_seq_len"]
-        self.value_head = ValueHead(width)
+        if (hl_gauss := getattr(config, "hl_gauss", None)) and has_heads:
+            raise InputError("hl_gauss: this model has its own heads, so predicts no histogram.")
+        self.value_head = HistogramValueHead(width, hl_gauss) if hl_gauss else ValueHead(width)
 
         outputs, self.log_std = self.distribution.width, None
         if self.distribution.deviations and not has_heads:
@@ -92,11 +95,16 @@ class ActorCritic(Policy):
 
     def forward(self, observations: Tree) -> tuple[Tensor, Tensor]:
         """The distribution's parameters `[batch, width]`, and the values `[batch]`."""
+        parameters, features = self.parameters_and_critic_features(observations)
+        return parameters, self.value_head(features)
+
+    def parameters_and_critic_features(self, observations: Tree) -> tuple[Tensor, Tensor]:
+        """Return the distribution's parameters, and what the value head reads."""
         features = self.features(observations)
         parameters = self.action_parameters(features, observations)
         if self.value_encoder is not None:
             features = self.features(observations, critic=True)
-        return parameters, self.value_head(features)
+        return parameters, features
 
     def values(self, observations: Tree) -> Tensor:
         values: Tensor = self.value_head(self.features(observations, critic=True))

@@ -48,12 +48,35 @@ def test_with_global_pooling_the_compact_cnn_sees_a_thing_alike_in_two_places():
     assert gap(False) > 1e-3
 
 
+COMPACT = {"custom_model": "impala_cnn_compact", "channels": [4, 8]}
+
+
+def test_the_compact_cnn_takes_its_stride_and_its_blocks_from_its_options():
+    def convolutions(**options):
+        layers = policy(COMPACT | options).encoder.modules()
+        return [(each.out_channels, each.stride[0]) for each in layers if hasattr(each, "groups")]
+
+    assert convolutions() == [(4, 2), (8, 1), (8, 1), (8, 1)]
+    assert convolutions(strided=False, num_blocks=[1, 0]) == [(4, 1), (4, 1), (4, 1), (8, 1)]
+    with pytest.raises(InputError, match="an entry for each of 2 stages"):
+        convolutions(num_blocks=[1])
+
+
+def test_feature_rms_bounds_the_features_however_the_weights_grow():
+    encoder = policy(COMPACT | {"feature_rms": 0.25}).encoder
+    for parameter in encoder.parameters():
+        parameter.data *= 3
+    features = encoder(torch.randint(256, (3, *FRAMES.shape), dtype=torch.uint8))
+    assert features.square().mean(1).sqrt().tolist() == pytest.approx([0.25] * 3)
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 3), (64, 64, 12), (45, 70, 1)])
 @pytest.mark.parametrize(
     ("model", "width"),
     [
         ({"custom_model": "impala_cnn_torch", "channels": [4, 8], "hidden_size": 20}, 20),
         ({"custom_model": "impala_cnn_compact", "channels": [4, 8, 6], "hidden_size": 20}, 20),
+        (COMPACT | {"strided": False, "num_blocks": [2, 0], "hidden_size": 7}, 7),
         ({"custom_model": "my_vision_network", "custom_model_config": {"hidden_size": 9}}, 9),
         ({"custom_model": "mlp", "fcnet_hiddens": [7, 5]}, 5),
         ({"conv_filters": [[4, [5, 3], 2], [6, 3, [1, 2]]], "head_fcnet_hiddens": [11]}, 11),

@@ -107,7 +107,10 @@ def pi(net, observations):
 
 def value(net, observations):
     head, encoder = net.value_head, net.value_encoder or net.encoder
-    return head.mean + head.scale * head.linear(encoder(observations))[:, 0]
+    outputs = head.linear(encoder(observations))
+    if outputs.shape[1] > 1:  # HL-Gauss: the mean of a histogram.
+        return outputs.softmax(1) @ (head.edges[:-1] + head.edges.diff() / 2)
+    return head.mean + head.scale * outputs[:, 0]
 
 
 def bootstrap(net, last):

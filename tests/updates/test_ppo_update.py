@@ -32,6 +32,7 @@ from on_policy import (
 
 from algorithms.policy_gradient.components import Component
 from algorithms.policy_gradient.ppo import standardize
+from procgen_kit.api import InputError
 
 KL_COEFF = 0.6
 
@@ -177,3 +178,56 @@ def test_a_users_component_adds_to_the_loss_and_to_the_metrics():
     expected = {"samples": 18, "mean_value": mean_value, "total_loss": total}
     assert_metrics(update(algorithm, batch), expected)
     assert algorithm.message_for_envs() is None
+
+
+HL_GAUSS = PPO | {"vf_clip_param": None, "kl_coeff": 0}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_hl_gauss_fits_a_truncated_gaussian_around_each_target(shared):
+    support = {"num_bins": 6, "v_min": -1, "v_max": 2, "smoothing": 0.9}
+    model = MODEL | {"vf_share_layers": shared}
+    algorithm, net = build("PPO", **HL_GAUSS | {"hl_gauss": support, "model": model})
+    edges, adam = torch.tensor([-1, -0.5, 0, 0.5, 1, 1.5, 2]), Adam(net)
+    batch = make_batch(algorithm)
+    found, data = update(algorithm, batch), samples(batch, net)
+    for part in minibatches(data):
+        terms = policy_terms(pi(net, part["observations"]), part, standardized(part["advantages"]))
+        gaussian = torch.distributions.Normal(part["targets"].clamp(-1, 2)[:, None], 0.45)
+        below = gaussian.cdf(edges)
+        mass = (below[:, 1:] - below[:, :-1]) / (below[:, -1:] - below[:, :1])
+        logits = net.value_head.linear((net.value_encoder or net.encoder)(part["observations"]))
+        terms["vf_loss"] = torch.nn.functional.cross_entropy(logits, mass)
+        loss = terms["policy_loss"] + VF_COEFF * terms["vf_loss"] - ENTROPY_COEFF * terms["entropy"]
+        adam.step(loss, **terms)
+    outside = float(((data["targets"] < -1) | (data["targets"] > 2)).float().mean())
+    assert 0 < outside < 1
+    assert_metrics(found, adam.metrics() | {"vf_outside_support": outside})
+    assert_same_weights(algorithm.policy, net)
+
+
+@pytest.mark.parametrize(
+    ("run", "changes", "cause"),
+    [
+        ("PPO", {"vf_clip_param": 10}, "needs vf_clip_param: null"),
+        ("PPO", {"normalize_values": True}, "needs normalize_values: false"),
+        ("PPO", {"vf_loss_halved": True}, "needs vf_loss_halved: false"),
+        ("PPO", {"hl_gauss": {"v_min": 10}}, "v_min should be below v_max"),
+        ("PPG", {}, "hl_gauss.*auxiliary phase"),
+        ("IDAAC", {}, "hl_gauss.*regression"),
+        ("MAPPO", {}, "hl_gauss.*regression"),
+    ],
+)
+def test_hl_gauss_is_refused_where_it_cannot_apply(run, changes, cause):
+    with pytest.raises(InputError, match=cause):
+        build(run, **HL_GAUSS | {"hl_gauss": {}} | changes)
+
+
+def test_hl_gauss_is_refused_by_a_subclass_that_would_bypass_it():
+    algorithm, net = build("PPO", **HL_GAUSS | {"hl_gauss": {}})
+    data = samples(make_batch(algorithm), net)
+    with pytest.raises(InputError, match="uses the squared error"):
+        algorithm.value_error(data["values"], data)
+    net.__class__ = type("Own", (type(net),), {"forward": lambda self, observations: None})
+    with pytest.raises(InputError, match="bypass the forward of Own"):
+        type(algorithm)(algorithm.config, net, algorithm.device)

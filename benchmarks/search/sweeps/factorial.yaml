@@ -35,9 +35,9 @@ base: &base
 
 envs-256_feature-rms-1_hl-gauss_entropy-0.003:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     num_envs_per_env_runner: 256
     model: {custom_model: search_cnn, feature_rms: 1}
     vf_loss_coeff: 0.5
@@ -54,9 +54,9 @@ gamma-0.99_feature-rms-1_frame-gap-3_entropy-0.003:
 
 envs-256_gamma-0.99_hl-gauss_frame-gap-3:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     num_envs_per_env_runner: 256
     gamma: 0.99
     vf_loss_coeff: 0.5
@@ -64,9 +64,9 @@ envs-256_gamma-0.99_hl-gauss_frame-gap-3:
 
 lambda-0.95_hl-gauss_frame-gap-3_entropy-0.003:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     lambda: 0.95
     vf_loss_coeff: 0.5
     env_config: {<<: *env, frame_gap: 3}
@@ -83,9 +83,9 @@ envs-256_feature-rms-1_lambda-0.95_frame-gap-3:
 
 gamma-0.99_feature-rms-1_lambda-0.95_hl-gauss:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     gamma: 0.99
     model: {custom_model: search_cnn, feature_rms: 1}
     lambda: 0.95

@@ -42,8 +42,7 @@ gamma-0.999:
 
 gamma-0.996_hl-gauss:
   <<: *base
-  run: HLGaussPPO
-  config: {<<: *config, gamma: 0.996, vf_loss_coeff: 0.5}
+  config: {<<: *config, hl_gauss: {}, gamma: 0.996, vf_loss_coeff: 0.5}
 
 gamma-0.996_flattened:
   <<: *base
@@ -54,10 +53,8 @@ gamma-0.996_flattened:
 
 gamma-0.996_hl-gauss_no-timeout:
   <<: *base
-  run: HLGaussPPO
-  config: {<<: *config, gamma: 0.996, vf_loss_coeff: 0.5, reward_timeout: null}
+  config: {<<: *config, hl_gauss: {}, gamma: 0.996, vf_loss_coeff: 0.5, reward_timeout: null}
 
 gamma-0.999_hl-gauss_no-timeout:
   <<: *base
-  run: HLGaussPPO
-  config: {<<: *config, gamma: 0.999, vf_loss_coeff: 0.5, reward_timeout: null}
+  config: {<<: *config, hl_gauss: {}, gamma: 0.999, vf_loss_coeff: 0.5, reward_timeout: null}

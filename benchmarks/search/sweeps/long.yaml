@@ -1,8 +1,8 @@
 # The leading settings together, for half the competition's steps.
 
 base: &base
-  env: search_env
-  run: HLGaussPPO
+  env: stacked_procgen_env
+  run: PPO
   stop: {timesteps_total: 4000000}
   keep_checkpoints_num: 1
   config: &config
@@ -11,12 +11,14 @@ base: &base
       env_name: {grid_search: [chaser]}
       distribution_mode: easy
       reduced_actions: true
-      revisit_limit: 50
-    evaluation_config: {env_config: {revisit_limit: null}}
+      num_frames: 2
+      frame_difference: true
     model:
-      custom_model: search_cnn
-      first_stage: full
-      stages: [[32, 0], [64, 1], [96, 1]]
+      custom_model: impala_cnn_compact
+      channels: [16, 32, 64, 96]
+      num_blocks: [0, 0, 1, 1]
+      strided: false
+      global_pooling: true
       feature_rms: 0.25
     num_envs_per_env_runner: 128
     train_batch_size: 4096
@@ -32,6 +34,7 @@ base: &base
     lambda: 0.9
     normalize_rewards: true
     clip_param: 0.2
+    hl_gauss: {}
     vf_clip_param: null
     vf_loss_coeff: 0.5
     entropy_coeff: 0.01

@@ -34,9 +34,9 @@ base: &base
 
 minibatch-256_hl-gauss_gamma-0.996_entropy-0.003_frame-gap-3_clip-0.4:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     env_config: {<<: *env, env_name: starpilot, frame_gap: 3}
     minibatch_size: 256
     gamma: 0.996
@@ -45,9 +45,9 @@ minibatch-256_hl-gauss_gamma-0.996_entropy-0.003_frame-gap-3_clip-0.4:
 
 rollout-32_hl-gauss_lambda-0.8_entropy-0.003_frame-gap-3_patches:
   <<: *base
-  run: HLGaussPPO
   config:
     <<: *config
+    hl_gauss: {}
     env_config: {<<: *env, env_name: starpilot, frame_gap: 3}
     model: {custom_model: search_cnn, first_stage: patches, stages: [[32, 0], [32, 1], [64, 1]]}
     train_batch_size: 2048

@@ -2,7 +2,7 @@
 
 revisit-limit-50: &base
   env: search_env
-  run: HLGaussPPO
+  run: PPO
   stop: {timesteps_total: 1000000}
   keep_checkpoints_num: 1
   config: &config
@@ -28,6 +28,7 @@ revisit-limit-50: &base
     lambda: 0.9
     normalize_rewards: true
     clip_param: 0.2
+    hl_gauss: {}
     vf_clip_param: null
     vf_loss_coeff: 0.5
     entropy_coeff: 0.01
