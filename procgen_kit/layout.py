@@ -13,3 +13,5 @@ SUPERSEDED = "superseded"
 FOLDER_NAME = re.compile(r"checkpoint_(\d+)")
 DESCRIPTION, POLICY, STATE = "checkpoint.json", "policy.safetensors", "training_state.pt"
 BUFFERS = "buffers.pt.lz4"
+PRETRAINED = "pretrained:"
+"""With a game's name after it, this stands for the checkpoint of a shipped agent."""

@@ -20,11 +20,21 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from procgen_kit.errors import InputError, suggest
+from procgen_kit.layout import PRETRAINED
 
-FilePath = Annotated[
-    str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
-]
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+FilePath = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 """Made absolute, so that it means the same in every process and in a checkpoint."""
+CheckpointPath = Annotated[
+    str,
+    Field(min_length=1),
+    AfterValidator(lambda path: path if path.startswith(PRETRAINED) else _absolute(path)),
+]
+"""A `FilePath`, or `pretrained:GAME`."""
 
 
 @dataclass(frozen=True)

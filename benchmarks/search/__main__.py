@@ -21,6 +21,7 @@ from typing import Any
 import pandas
 from filelock import FileLock, Timeout
 
+from benchmarks.competition.protocol import TUNING_GAMES
 from benchmarks.processes import processor
 from procgen_kit import cpu, load_agent
 from procgen_kit.evaluation.rollout import Rollout
@@ -32,7 +33,6 @@ from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 
 WORKSPACE = Path(__file__).resolve().parent
-TUNING_GAMES = ("starpilot", "fruitbot", "miner", "chaser", "plunder", "heist")
 _EPISODES = 200
 _SPEED_STEPS = 36_864
 """Enough for one iteration to warm up and then a whole cycle of the auxiliary phase."""

@@ -113,15 +113,7 @@ def write_checkpoint(
         if snapshot.buffers:
             with lz4.frame.open(draft / BUFFERS, "wb") as stream:
                 unregistered += _save_state(snapshot.buffers, stream)
-        values = Description(
-            created=time.time(),
-            name=name,
-            experiment=experiment,
-            result=result,
-            sha256={file.name: _digest(file) for file in sorted(draft.iterdir())},
-        ).model_dump(mode="json")
-        values["description_sha256"] = _digest_of(values)
-        (draft / DESCRIPTION).write_text(json.dumps(values, indent=2) + "\n")
+        describe(draft, name, experiment, result)
         for path in (*draft.iterdir(), draft):
             sync(path)
         draft.rename(folder)
@@ -135,6 +127,19 @@ def write_checkpoint(
             f" (docs/extending.md#saved-state). {folder} is complete: add that call, then train"
             " again with --resume."
         )
+
+
+def describe(folder: Path, name: str, experiment: dict[str, Any], result: dict[str, Any]) -> None:
+    """Make a checkpoint of the files in `folder`, by writing its description."""
+    values = Description(
+        created=time.time(),
+        name=name,
+        experiment=experiment,
+        result=result,
+        sha256={file.name: _digest(file) for file in sorted(folder.iterdir())},
+    ).model_dump(mode="json")
+    values["description_sha256"] = _digest_of(values)
+    (folder / DESCRIPTION).write_text(json.dumps(values, indent=2) + "\n")
 
 
 def _save_state(state: dict[str, Any], stream: Any) -> list[str]:

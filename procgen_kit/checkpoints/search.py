@@ -7,9 +7,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from procgen_kit.checkpoints import pretrained
 from procgen_kit.checkpoints.checkpoint import Checkpoint, DamagedError
 from procgen_kit.errors import InputError
-from procgen_kit.layout import DESCRIPTION, FOLDER_NAME, POLICY
+from procgen_kit.layout import DESCRIPTION, FOLDER_NAME, POLICY, PRETRAINED
 
 Warn = Callable[[str], None]
 _BEST = "best_checkpoint_"
@@ -34,7 +35,9 @@ def valid_checkpoints(run_folder: Path, warn: Warn, *files: str) -> Iterator[Che
 
 
 def find_checkpoint(path: Path, warn: Warn) -> Checkpoint:
-    """`path` is a checkpoint, a file in one, or a folder above some."""
+    """`path` is a checkpoint, a file in one, a folder above some, or `pretrained:GAME`."""
+    if str(path).startswith(PRETRAINED):
+        path = pretrained.folder_of(str(path).removeprefix(PRETRAINED))
     if path.is_file() and (path.parent / DESCRIPTION).exists():
         path = path.parent
     if not path.is_dir():
@@ -79,6 +82,8 @@ def best_of_run(checkpoint: Checkpoint) -> Checkpoint:
     """Return the best checkpoint of the run that `checkpoint` belongs to."""
     if "best" in checkpoint.description.result:
         return checkpoint
+    if checkpoint.folder.parent == pretrained.FOLDER:
+        raise InputError("a pretrained agent is a last checkpoint. Its run's best is not shipped.")
     if best := best_checkpoint(checkpoint.folder.parent):
         return best
     raise InputError(

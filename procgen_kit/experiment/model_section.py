@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from pydantic import PositiveInt
 from torch import nn
 
-from procgen_kit.checkpoints.pretrained import load_encoder
+from procgen_kit.checkpoints.warm_start import load_encoder
 from procgen_kit.environments.spaces import examples, space_tree
 from procgen_kit.errors import InputError, located, notify, suggest
 from procgen_kit.learning.config import LearningConfig

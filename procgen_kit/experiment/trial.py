@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import Space
 from torch import nn
 
-from procgen_kit.checkpoints.pretrained import load_policy
+from procgen_kit.checkpoints.warm_start import load_policy
 from procgen_kit.environments.faults import FaultGuard, Renewing, layers
 from procgen_kit.environments.masked_env import (
     OPT_OUT,

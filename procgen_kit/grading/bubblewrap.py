@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from procgen_kit.checkpoints import pretrained
 from procgen_kit.errors import InputError
 from procgen_kit.grading.limits import GB, Limits
 from procgen_kit.plugins import workspace
@@ -69,6 +70,8 @@ def command(
     mounts += [("--ro-bind-try", path, path) for path in (*packages(), *readable)]
     mounts += [("--bind", path, path) for path in writable]
     words += [str(word) for mount in mounts for word in mount]
+    if pretrained.FOLDER.is_dir():
+        words += ["--tmpfs", str(pretrained.FOLDER), "--remount-ro", str(pretrained.FOLDER)]
     return [*words, "--remount-ro", "/dev", "--remount-ro", "/"]
 
 

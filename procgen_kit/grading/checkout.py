@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from procgen_kit.checkpoints import pretrained
 from procgen_kit.errors import InputError, RunError, suggest
 from procgen_kit.grading.limits import GB, Limits
 from procgen_kit.grading.sandbox import remove
@@ -48,6 +49,8 @@ def checked_out(
         except RunError as error:
             raise InputError(f"its commit cannot be checked out: {error}") from None
         _remove_forbidden_files(root, warn)
+        if (agents := root.joinpath(*pretrained.FOLDER.parts[-2:])).is_dir():
+            remove(agents.resolve())  # A fork of the kit's repository has them.
         yield root
     finally:
         remove(folder)

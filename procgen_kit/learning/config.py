@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from procgen_kit.learning.schedules import Schedule, lowest_value
-from procgen_kit.options import Added, FilePath, Fixed, Options
+from procgen_kit.options import Added, CheckpointPath, Fixed, Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -139,9 +139,10 @@ class LearningConfig(SamplingConfig):
 
     model: Annotated[dict[str, Any], Fixed()] = {}
     """The network: `custom_model`, its `custom_model_config`, and `vf_share_layers`."""
-    encoder_from: FilePath | None = None
-    """A checkpoint of any algorithm, or a folder above some, whose model this one starts from."""
-    policy_from: FilePath | None = None
+    encoder_from: CheckpointPath | None = None
+    """A checkpoint of any algorithm, a folder above some, or `pretrained:GAME`, whose model this
+    one starts from."""
+    policy_from: CheckpointPath | None = None
     """The same for the whole policy with its heads, as from `BC` to `PPO`."""
     num_learners: NonNegativeInt = 0
     """Processes that share each gradient step. With 0 the trial's own process learns."""

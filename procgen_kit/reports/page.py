@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from procgen_kit.checkpoints.pretrained import Card
 from procgen_kit.credentials import redact
 from procgen_kit.evaluation.clips import CLIP, record_clips
 from procgen_kit.plugins import workspace
@@ -55,6 +56,7 @@ def write_report(
         distinct_runs=one_per_folder(comparison.runs),
         games=_game_rows(comparison),
         published=_published_rows(comparison),
+        pretrained=_pretrained_cards(comparison),
         throughput=_throughput_rows(comparison),
         clips=clips,
         missing_clips=missing_clips,
@@ -158,6 +160,11 @@ def _published_rows(comparison: Comparison) -> dict[tuple[str, str], dict[int, f
         if run.procgen
         for label, values in run.procgen.published().items()
     }
+
+
+def _pretrained_cards(comparison: Comparison) -> list[Card]:
+    settings = sorted({run.procgen for run in comparison.runs if run.procgen})
+    return [card for each in settings if (card := each.pretrained())]
 
 
 def _throughput_rows(comparison: Comparison) -> list[dict[str, Any]]:

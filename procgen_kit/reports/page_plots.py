@@ -94,18 +94,24 @@ def _legend(figure: Figure, lines: dict[str, Line2D]) -> None:
 def _reference(
     panels: dict[str, Any], runs: Sequence[ReportedRun], test: bool
 ) -> dict[str, Line2D]:
-    """Mark the published returns near the runs' steps. Later ones would squash the curves."""
+    """Mark the reference returns near the runs' steps. Later ones would squash the curves."""
     lines = {}
     for game, axes in panels.items():
         played = [run for run in runs if run.game == game]
         reach = 1.25 * max((run.steps for run in played), default=0)
-        published = {k: v for r in played if r.procgen for k, v in r.procgen.published().items()}
+        settings = dict.fromkeys(run.procgen for run in played if run.procgen)
+        published = {k: v for each in settings for k, v in each.published().items()}
         for label, returns in published.items():
             near = {steps: value for steps, value in returns.items() if steps <= reach}
             if near and (test or "test" not in label):
                 marker = "x" if "test" in label else "D" if "all" in label else "s"
                 (lines[f"Published: {label}"],) = axes.plot(
                     list(near), list(near.values()), marker, color="0.25", ms=5, mfc="none"
+                )
+        for card in filter(None, (each.pretrained() for each in settings)):
+            if near := {at: value for at, value in card.learning_curve.items() if at <= reach}:
+                (lines["Reference: the pretrained agent's training"],) = axes.plot(
+                    list(near), list(near.values()), "-.", color="0.45", lw=1
                 )
     return lines
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from procgen_kit import layout
+from procgen_kit.checkpoints.pretrained import Card, cards
 from procgen_kit.credentials import redact
 from procgen_kit.errors import InputError
 from procgen_kit.experiment.stop import BY_SCHEDULER, INTERRUPTED
@@ -41,6 +42,10 @@ class Procgen(NamedTuple):
 
     def published(self) -> dict[str, dict[int, float]]:
         return openai_ppo(self.game, self.levels) if self.mode == "easy" else {}
+
+    def pretrained(self) -> Card | None:
+        """Return the card of the shipped agent that was trained in this setting, if any."""
+        return cards().get(self.game) if (self.mode, self.levels) == ("easy", 0) else None
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from procgen_kit.experiment.model_section import ModelSection
 from procgen_kit.experiment.stop import reached
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.variants import flattened
-from procgen_kit.layout import BUFFERS
+from procgen_kit.layout import BUFFERS, STATE
 from procgen_kit.learning.policy import Policy
 from procgen_kit.loading.stored import (
     Settings,
@@ -57,6 +57,11 @@ def plan_restore(trial: Trial, warn: Warn, may_be_finished: bool = False) -> Res
         return None
     with located(f"{trial.name}: restore"):
         source = find_checkpoint(todays_path(Path(trial.experiment.restore).expanduser()), warn)
+        if STATE not in source.description.sha256:
+            raise InputError(
+                f"{source.folder} has weights but no training state. Start a run from them with"
+                " `policy_from`."
+            )
         source.verify()
         if (run := source.description.experiment["run"]) != trial.experiment.run:
             raise InputError(f"{source.folder} was trained by {run}, not {trial.experiment.run}.")

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import torch
 
-from procgen_kit.checkpoints.pretrained import pinned_sources
+from procgen_kit.checkpoints.warm_start import pinned_sources
 from procgen_kit.datasets.scores import with_reference_returns
 from procgen_kit.environments.spaces import examples
 from procgen_kit.errors import InputError, collecting_notices, located

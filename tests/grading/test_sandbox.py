@@ -12,6 +12,7 @@ import pytest
 from helpers import run, write
 from sandboxes import needs_bubblewrap
 
+from procgen_kit.checkpoints import pretrained
 from procgen_kit.errors import InputError
 from procgen_kit.grading import bubblewrap, commit_grade, protocol
 from procgen_kit.grading.checkout import checked_out, find_tag
@@ -88,6 +89,24 @@ def test_a_submission_reaches_only_what_is_its_own(tmp_path, monkeypatch, confin
         found = json.loads(in_sandbox(tmp_path, PROBE, *arguments, confined=confined, **mounts))
     allowed = ["writes its output", "reads its checkout", "reaches its own loopback"]
     assert [name for name, works in found.items() if works] == (allowed if confined else [*found])
+
+
+@needs_bubblewrap
+def test_a_submission_cannot_read_the_pretrained_agents(tmp_path, monkeypatch):
+    agents = write(tmp_path / "kit/agents/maze/card.json", "").parents[1]
+    monkeypatch.setattr(bubblewrap, "ENGINE", agents.parent)
+    monkeypatch.setattr(pretrained, "FOLDER", agents)
+    code = "import os, sys; print([os.listdir(path) for path in sys.argv[1:]])"
+    assert in_sandbox(tmp_path, code, agents.parent, agents) == "[['agents'], []]\n"
+
+
+def test_a_fork_of_the_kit_is_checked_out_without_the_pretrained_agents(workspace):
+    write(workspace / "procgen_kit/agents/maze/policy.safetensors", "")
+    write(workspace / "procgen_kit/api.py", "")
+    commit_and_tag(workspace, "a")
+    repository, _, commit = find_tag(workspace, "a")
+    with checked_out(repository, commit, Limits(), print) as root:
+        assert os.listdir(root / "procgen_kit") == ["api.py"]
 
 
 @needs_bubblewrap
