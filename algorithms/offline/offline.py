@@ -23,7 +23,7 @@ class OfflineOptions(Options):
     """The options of an offline algorithm. List this first among a config's bases."""
 
     unavailable: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("normalize_rewards", "normalize_rewards_gamma", "curiosity", "reward_timeout"), _MEASURES
+        ("normalize_rewards", "normalize_rewards_gamma", "curiosity", "revisit_limit"), _MEASURES
     )
 
     updates_per_round: PositiveInt = 500

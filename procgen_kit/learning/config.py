@@ -8,11 +8,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from procgen_kit.learning.schedules import Schedule, lowest_value
+from procgen_kit.learning.schedules import Schedule
 from procgen_kit.options import Added, CheckpointPath, Fixed, Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -181,9 +180,9 @@ class LearningConfig(SamplingConfig):
     """The discount of that running return."""
     curiosity: CuriosityOptions | None = None
     """Add a bonus for novelty to the rewards that are learnt from."""
-    reward_timeout: Annotated[Schedule | None, Added(before=None)] = None
-    """In training only, truncate an episode after this many actions in a row without a reward.
-    It takes a schedule too."""
+    revisit_limit: Annotated[PositiveInt | None, Added(before=None)] = None
+    """In training only, truncate an episode once this many steps since its last reward have
+    repeated an observation."""
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes"
     """`complete_episodes` plays on until each episode that has begun is over."""
     mixed_precision: bool = False
@@ -196,13 +195,6 @@ class LearningConfig(SamplingConfig):
     """Where a GPU chooses the actions, record that once and replay it. For PPO and its kin."""
     overlap_inference: bool = False
     """Where a GPU chooses the actions, it does so for half the envs while the others step."""
-
-    @field_validator("reward_timeout", check_fields=False)  # RLlib's own algorithms lack it.
-    @classmethod
-    def _allows_an_action(cls, timeout: Schedule | None) -> Schedule | None:
-        if timeout is not None and lowest_value(timeout) < 1:
-            raise ValueError("should be at least 1 throughout. Null turns it off")
-        return timeout
 
     @model_validator(mode="after")
     def _gpu_share_decides_the_device(self) -> Self:

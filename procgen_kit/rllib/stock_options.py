@@ -36,7 +36,7 @@ _OURS_ALONE = (
     *("adam_epsilon", "micro_batch_size", "normalize_rewards", "normalize_rewards_gamma"),
     *("lr_on_plateau", "weight_decay", "muon", "curiosity", "encoder_from", "policy_from"),
     *("mixed_precision", "torch_compile", "cuda_graphs", "overlap_inference", "lr_final_factor"),
-    "reward_timeout",
+    "revisit_limit",
 )
 _FIXED_IN_RLLIB = (
     *("hiddens", "dueling", "noisy", "num_atoms", "v_min", "v_max", "twin_q", "model_size"),

@@ -12,11 +12,10 @@ from procgen_kit.environments.faults import FaultGuard
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.learning.algorithm import speed_up_for
 from procgen_kit.learning.policy import Policy
-from procgen_kit.learning.schedules import Schedule, value_at
 from procgen_kit.sampling.callbacks import Callbacks
 from procgen_kit.sampling.episodes import sampler_class
 from procgen_kit.sampling.player import Player
-from procgen_kit.sampling.reward_timeout import RewardTimeout
+from procgen_kit.sampling.revisit_limit import RevisitLimit
 from procgen_kit.sampling.sampler import Sample, Sampler
 from procgen_kit.seeding import derive_seed, seed_process
 from procgen_kit.trees import Tree, tree_map
@@ -66,7 +65,6 @@ class EnvRunner:
         self._policy, self._device, self._index = policy, device, worker_index
         self._guard = FaultGuard(trial.config.env_timeout_s)
         self._sampler: Sampler | None = None
-        self._reward_timeout: Schedule = getattr(trial.config, "reward_timeout", None) or 0
 
     def sample(self, request: SampleRequest) -> list[Sample]:
         interruption.allow_seconds(request.seconds_left)
@@ -74,8 +72,6 @@ class EnvRunner:
             self._sampler = self._make_sampler(request.timesteps)
         if request.weights is not None and self._policy is not None:
             self._policy.load_state_dict(tree_map(torch.tensor, request.weights))
-        if isinstance(env := self._sampler.player.env, RewardTimeout):
-            env.limit = value_at(self._reward_timeout, request.timesteps)
         if request.message:
             self._sampler.player.tell(request.message)
         with self._guard.armed():
@@ -101,8 +97,8 @@ class EnvRunner:
         first = max(0, self._index - 1) * count
         seeds = [derive_seed(seed, "env", first + row, timesteps) for row in range(count)]
         env = trial.make_guarded_env(seeds, self._guard)
-        if self._reward_timeout:
-            env = RewardTimeout(env)
+        if limit := getattr(trial.config, "revisit_limit", None):
+            env = RevisitLimit(env, limit)
         if self._policy is None:
             self._policy = trial.make_policy(env.observation_space, env.action_space).to(device)
             speed_up_for(trial.config, [self._policy], device)

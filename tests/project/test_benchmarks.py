@@ -1,13 +1,16 @@
 """That the benchmarks compare like with like. Nothing is timed."""
 
 import numpy as np
+import pandas
 import pytest
 from helpers import Loop, make_trial
 
 from benchmarks import ppo_speed
+from benchmarks.search import __main__ as search
 from benchmarks.workloads import WORKLOADS
 from envs.frame_stack import FrameDifference
 from procgen_kit.loading.trials import load_trials
+from procgen_kit.plugins.registry import use_workspace
 
 
 @pytest.mark.parametrize("load", WORKLOADS.values())
@@ -31,3 +34,14 @@ def test_the_peers_see_the_kits_frame_differences():
     assert np.array_equal(second, stack([first[..., 3:], second[..., 3:]]))
     assert (second[..., :3] != 128).any()
     assert (pool.reset(np.array([1], np.int32))[0][..., :3] == 128).all()
+
+
+@pytest.mark.parametrize(
+    "sweep", sorted((search.WORKSPACE / "sweeps").glob("*.yaml")), ids=lambda f: f.stem
+)
+def test_each_sweep_of_the_search_still_names_its_recorded_runs(sweep):
+    use_workspace(search.WORKSPACE)
+    trials = {(t.name, t.game, t.config.seed) for t in load_trials(sweep)}
+    rows = pandas.read_csv(search.WORKSPACE / "results.csv").query("sweep == @sweep.stem")
+    assert set(zip(rows.setting, rows.game, rows.seed, strict=True)) <= trials
+    assert {game for _, game, _ in trials} <= set(search.TUNING_GAMES)

@@ -1,6 +1,5 @@
-"""A gap between the two stacked frames and a limit on revisits, as candidates for the search."""
+"""A gap between the two stacked frames and a reward timeout, as candidates for the search."""
 
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,43 +13,31 @@ from procgen_kit.api import Rows, Step, Tree, VectorEnv, VectorWrapper, register
 class SearchEnvOptions(ProcgenOptions):
     frame_gap: PositiveInt = 1
     """Steps between the two frames."""
-    revisit_limit: PositiveInt | None = None
-    """Truncate an episode once this many steps since its last reward have repeated a frame."""
+    reward_timeout: PositiveInt | None = None
+    """Truncate an episode after this many steps in a row without a reward."""
 
 
-class RevisitLimit(VectorWrapper):
-    """Truncates an episode that goes round in circles, always at a frame that it has seen."""
+class RewardTimeout(VectorWrapper):
+    """Truncates an episode once `limit` steps in a row have paid no reward."""
 
     def __init__(self, env: VectorEnv, limit: int) -> None:
         super().__init__(env)
-        self._limit, self._revisits = limit, np.zeros(env.num_envs, np.int64)
-        self._seen: list[set[int]] = [set() for _ in range(env.num_envs)]
+        self._limit, self._waited = limit, np.zeros(env.num_envs, np.int64)
 
     def reset(self, rows: Rows) -> Tree:
-        for row in rows:
-            self._forget(row)
+        self._waited[rows] = 0
         return self.env.reset(rows)
 
     def step(self, actions: Tree, rows: Rows) -> Step:
         step = self.env.step(actions, rows)
-        for row, frame, reward in zip(rows.tolist(), step.observations, step.rewards, strict=True):
-            if reward:
-                self._forget(row)
-            elif (checksum := zlib.crc32(np.ascontiguousarray(frame))) in self._seen[row]:
-                self._revisits[row] += 1
-            else:
-                self._seen[row].add(checksum)
-        return step._replace(truncated=step.truncated | (self._revisits[rows] >= self._limit))
-
-    def _forget(self, row: int) -> None:
-        self._seen[row].clear()
-        self._revisits[row] = 0
+        self._waited[rows] = np.where(step.rewards != 0, 0, self._waited[rows] + 1)
+        return step._replace(truncated=step.truncated | (self._waited[rows] >= self._limit))
 
 
 @register_vector_env("search_env", SearchEnvOptions)
 def make_search_env(options: SearchEnvOptions, seeds: Sequence[int]) -> VectorEnv:
     """Procgen with the newest frame, and its difference from an older one."""
     env = make_procgen(options, seeds)
-    if options.revisit_limit:
-        env = RevisitLimit(env, options.revisit_limit)
+    if options.reward_timeout:
+        env = RewardTimeout(env, options.reward_timeout)
     return FrameDifference(env, 2, options.frame_gap)

@@ -7,12 +7,13 @@ base: &base
   keep_checkpoints_num: 1
   config: &config
     seed: 0
-    env_config:
+    env_config: &env
       env_name: {grid_search: [plunder]}
       distribution_mode: easy
       reduced_actions: true
+      reward_timeout: 100
     model: &model {custom_model: search_cnn, feature_rms: 0.25}
-    reward_timeout: 100
+    evaluation_config: {env_config: {reward_timeout: null}}
     num_envs_per_env_runner: 64
     train_batch_size: 2048
     minibatch_size: 256
@@ -53,8 +54,18 @@ gamma-0.996_flattened:
 
 gamma-0.996_hl-gauss_no-timeout:
   <<: *base
-  config: {<<: *config, hl_gauss: {}, gamma: 0.996, vf_loss_coeff: 0.5, reward_timeout: null}
+  config:
+    <<: *config
+    env_config: {<<: *env, reward_timeout: null}
+    hl_gauss: {}
+    gamma: 0.996
+    vf_loss_coeff: 0.5
 
 gamma-0.999_hl-gauss_no-timeout:
   <<: *base
-  config: {<<: *config, hl_gauss: {}, gamma: 0.999, vf_loss_coeff: 0.5, reward_timeout: null}
+  config:
+    <<: *config
+    env_config: {<<: *env, reward_timeout: null}
+    hl_gauss: {}
+    gamma: 0.999
+    vf_loss_coeff: 0.5

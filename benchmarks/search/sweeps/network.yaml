@@ -11,8 +11,9 @@ base: &base
       env_name: {grid_search: [chaser]}
       distribution_mode: easy
       reduced_actions: true
+      reward_timeout: 100
     model: &model {custom_model: search_cnn, feature_rms: 0.25}
-    reward_timeout: 100
+    evaluation_config: {env_config: {reward_timeout: null}}
     num_envs_per_env_runner: 64
     train_batch_size: 2048
     minibatch_size: 256

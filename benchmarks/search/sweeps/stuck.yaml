@@ -11,8 +11,7 @@ revisit-limit-50: &base
       env_name: {grid_search: [miner, heist]}
       distribution_mode: easy
       reduced_actions: true
-      revisit_limit: 50
-    evaluation_config: {env_config: {revisit_limit: null}}
+    revisit_limit: 50
     model: &model {custom_model: search_cnn, feature_rms: 0.25}
     num_envs_per_env_runner: 64
     train_batch_size: 2048
@@ -38,11 +37,13 @@ reward-timeout-100:
   <<: *base
   config:
     <<: *config
-    env_config: {<<: *env, revisit_limit: null}
-    reward_timeout: 100
+    revisit_limit: null
+    env_config: {<<: *env, env_name: miner, reward_timeout: 100}
+    evaluation_config: {env_config: {reward_timeout: null}}
 
 neither:
   <<: *base
   config:
     <<: *config
-    env_config: {<<: *env, revisit_limit: null}
+    revisit_limit: null
+    env_config: {<<: *env, env_name: miner}
