@@ -1,4 +1,4 @@
-"""Print each change's effect on normalised return, from the factorial sweep's rows of results.csv.
+"""Print each change's effect on normalised return, for each factorial sweep in results.csv.
 
     python -m benchmarks.search.effects
 
@@ -32,9 +32,10 @@ def effects(runs: pandas.DataFrame) -> pandas.DataFrame:
 
 def main() -> None:
     runs = pandas.read_csv(Path(__file__).with_name("results.csv"))
-    table = effects(runs[runs["sweep"] == "factorial"])
-    table = table.assign(mean=table.mean(axis=1), standard_error=table.sem(axis=1))
-    print(table.sort_values("mean", ascending=False).round(3).to_string())
+    for sweep in ("factorial", "optimisation"):
+        table = effects(runs[runs["sweep"] == sweep])
+        table = table.assign(mean=table.mean(axis=1), standard_error=table.sem(axis=1))
+        print(sweep, table.sort_values("mean", ascending=False).round(3).to_string(), sep="\n")
 
 
 if __name__ == "__main__":

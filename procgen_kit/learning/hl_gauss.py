@@ -57,5 +57,5 @@ class HistogramValueHead(ValueHead):
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return each cross-entropy with a Gaussian around the target, cut off at the support."""
         distances = (self.edges - self.clamp(targets)[..., None]) / self._deviation
-        mass = torch.special.ndtr(distances).diff()
+        mass: Tensor = torch.special.ndtr(distances).diff()
         return -(mass * logits.log_softmax(-1)).sum(-1) / mass.sum(-1)

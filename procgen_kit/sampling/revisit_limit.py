@@ -27,11 +27,11 @@ class RevisitLimit(VectorWrapper):
 
     def step(self, actions: Tree, rows: Rows) -> Step:
         step = self.env.step(actions, rows)
-        is_paid = np.reshape(step.rewards, (len(rows), -1)).any(1).tolist()
+        is_paid = np.count_nonzero(np.reshape(step.rewards, (len(rows), -1)), 1).tolist()
         checksums = [0] * len(rows)
         for part in leaves(step.observations):
             flat = np.ascontiguousarray(part).reshape(len(rows), -1)
-            checksums = list(map(zlib.crc32, flat, checksums))
+            checksums = [zlib.crc32(*pair) for pair in zip(flat, checksums, strict=True)]
         for row, checksum, paid in zip(rows.tolist(), checksums, is_paid, strict=True):
             if paid:
                 self._forget(row)
