@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,16 +22,15 @@ from filelock import FileLock, Timeout
 
 from benchmarks.competition.protocol import TUNING_GAMES
 from benchmarks.processes import processor
-from procgen_kit import cpu, load_agent
-from procgen_kit.evaluation.rollout import Rollout
+from benchmarks.search.tables import WORKSPACE, add_row, has_row
+from benchmarks.search.temperature import mean_return
+from procgen_kit import cpu
 from procgen_kit.experiment.trial import Trial
 from procgen_kit.experiment.yaml_text import dump_yaml
-from procgen_kit.learning.fused import enable_fusion
 from procgen_kit.loading.trials import load_trials
 from procgen_kit.plugins.registry import use_workspace
 from procgen_kit.runs.result_files import read_results
 
-WORKSPACE = Path(__file__).resolve().parent
 _EPISODES = 200
 _SPEED_STEPS = 36_864
 """Enough for one iteration to warm up and then a whole cycle of the auxiliary phase."""
@@ -81,24 +79,6 @@ def steps_per_second(trial: Trial) -> int:
     return int(steps / seconds)
 
 
-def rollout_return(run: Path) -> float:
-    """Return the final policy's mean return over whole episodes, at temperature 1."""
-    agent = load_agent(run)
-    rollout = Rollout(agent.trial(), agent.weights(), _EPISODES, 0, agent.device)
-    enable_fusion(rollout.policy)
-    return round(statistics.fmean(outcome.total_reward for outcome in rollout.play()), 2)
-
-
-def has_row(table: Path, key: dict[str, Any]) -> bool:
-    if not table.exists():
-        return False
-    return key in pandas.read_csv(table)[list(key)].to_dict("records")
-
-
-def add_row(table: Path, row: dict[str, Any]) -> None:
-    pandas.DataFrame([row]).to_csv(table, mode="a", header=not table.exists(), index=False)
-
-
 def _cpu_hours() -> float:
     """Return the CPU time of the training processes that have ended."""
     return (os.times().children_user + os.times().children_system) / 3600
@@ -123,7 +103,7 @@ def record_run(sweep: str, trial: Trial, tables: Path, local_dir: Path) -> bool:
             before = _cpu_hours()
             results = train(name, trial.to_dict(), local_dir, 1)
             cost = {"cpu_hours": round(_cpu_hours() - before, 2), "processor": processor()}
-            score = {"rollout_return": rollout_return(local_dir / name)}
+            score = {"rollout_return": mean_return(local_dir / name, 1, _EPISODES)}
             add_row(table, key | returns(results) | score | cost)
             return True
     return False
