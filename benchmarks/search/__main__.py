@@ -102,7 +102,9 @@ def record_run(sweep: str, trial: Trial, tables: Path, local_dir: Path) -> bool:
         if not has_row(table, key):
             before = _cpu_hours()
             results = train(name, trial.to_dict(), local_dir, 1)
-            cost = {"cpu_hours": round(_cpu_hours() - before, 2), "processor": processor()}
+            # A resumed run's cost is extrapolated from the iterations of its last process.
+            hours = (_cpu_hours() - before) / (results["pid"] == results["pid"].iloc[-1]).mean()
+            cost = {"cpu_hours": round(hours, 2), "processor": processor()}
             score = {"rollout_return": mean_return(local_dir / name, 1, _EPISODES)}
             add_row(table, key | returns(results) | score | cost)
             return True

@@ -31,7 +31,7 @@ class RevisitLimit(VectorWrapper):
         checksums = [0] * len(rows)
         for part in leaves(step.observations):
             flat = np.ascontiguousarray(part).reshape(len(rows), -1)
-            checksums = [zlib.crc32(*pair) for pair in zip(flat, checksums, strict=True)]
+            checksums = [zlib.crc32(flat[i].data, so_far) for i, so_far in enumerate(checksums)]
         for row, checksum, paid in zip(rows.tolist(), checksums, is_paid, strict=True):
             if paid:
                 self._forget(row)
