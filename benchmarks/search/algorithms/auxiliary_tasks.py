@@ -23,7 +23,7 @@ from procgen_kit.api import (
     register_algorithm,
 )
 
-_GAMMAS, _CUMULANTS = (0.0, 0.6, 0.87), 3
+_CUMULANTS = 3
 _UNKNOWN = -1
 
 
@@ -32,24 +32,26 @@ class AuxiliaryConfig(PPOConfig):
     """The weight of the cross-entropy of the last action."""
     gvf_coeff: NonNegativeFloat = 0
     """The weight of the general value functions' cross-entropy, summed over the cumulants."""
+    gvf_gammas: list[float] = [0.0, 0.6, 0.87]
+    """Their discounts."""
 
 
 class AuxiliaryPolicy(ActorCritic):
-    def __init__(self, config: PPOConfig, task: Task) -> None:
+    def __init__(self, config: AuxiliaryConfig, task: Task) -> None:
         super().__init__(config, task)
         width, actions = self.action_head.in_features, self.action_head.out_features
         self.inverse_head = nn.Linear(width, actions)
-        self.gvf_head = nn.Linear(width, (1 + actions) * _CUMULANTS * len(_GAMMAS))
+        self.gvf_head = nn.Linear(width, (1 + actions) * _CUMULANTS * len(config.gvf_gammas))
         for head in (self.inverse_head, self.gvf_head):
             nn.init.orthogonal_(head.weight, gain=0.01)
             nn.init.zeros_(head.bias)
 
 
-def gvf_targets(batch: Batch) -> Tensor:
+def gvf_targets(batch: Batch, gammas: list[float]) -> Tensor:
     """Return γ to the power of the steps until each event, `[time, env, event * γ]`."""
     events = torch.stack([batch.rewards > 0, batch.rewards < 0, batch.terminated], -1)
-    targets = events[..., None].float().repeat(1, 1, 1, len(_GAMMAS))
-    carry = targets.new_tensor(_GAMMAS) * ~batch.ended[..., None, None]
+    targets = events[..., None].float().repeat(1, 1, 1, len(gammas))
+    carry = targets.new_tensor(gammas) * ~batch.ended[..., None, None]
     for time in reversed(range(len(targets) - 1)):
         targets[time] = torch.maximum(targets[time], carry[time] * targets[time + 1])
     return targets.flatten(2)
@@ -69,7 +71,10 @@ class AuxiliaryPPO(PPO):
     def prepare(self, batch: Batch) -> dict[str, Tree]:
         last_actions = batch.actions.long().masked_fill(batch.ended, _UNKNOWN).roll(1, 0)
         last_actions[0] = _UNKNOWN
-        columns = {"last_actions": last_actions, "gvf_targets": gvf_targets(batch)}
+        columns = {
+            "last_actions": last_actions,
+            "gvf_targets": gvf_targets(batch, self.config.gvf_gammas),
+        }
         return super().prepare(batch) | {k: column.flatten(0, 1) for k, column in columns.items()}
 
     @independent_samples
@@ -85,7 +90,7 @@ class AuxiliaryPPO(PPO):
             ignore_index=_UNKNOWN,
             reduction="none",
         ).mean()
-        logits = policy.gvf_head(features).unflatten(-1, (-1, _CUMULANTS * len(_GAMMAS)))
+        logits = policy.gvf_head(features).unflatten(-1, (-1, data["gvf_targets"].shape[-1]))
         logits = logits[:, -1] + logits[torch.arange(len(logits)), data["actions"].long()]
         metrics["gvf_loss"] = _CUMULANTS * functional.binary_cross_entropy_with_logits(
             logits, data["gvf_targets"]

@@ -38,3 +38,27 @@ inverse-0.25: &base
 gvf-1:
   <<: *base
   config: {<<: *config, inverse_dynamics_coeff: 0, gvf_coeff: 1}
+
+gvf-4:
+  <<: *base
+  config:
+    <<: *config
+    env_config: {<<: *env, env_name: {grid_search: [chaser, starpilot]}}
+    inverse_dynamics_coeff: 0
+    gvf_coeff: 4
+
+neither: &others
+  <<: *base
+  config: &others_config
+    <<: *config
+    env_config: {<<: *env, env_name: {grid_search: [miner, plunder]}}
+    revisit_limit: 50
+    inverse_dynamics_coeff: 0
+
+gvf-2_undiscounted:
+  <<: *others
+  config:
+    <<: *others_config
+    env_config: {<<: *env, env_name: {grid_search: [miner, plunder, chaser]}}
+    gvf_coeff: 2
+    gvf_gammas: [0.0, 0.6, 0.87, 1.0]
