@@ -41,6 +41,7 @@ from procgen_kit.learning.encoders import (
     is_convolvable,
 )
 from procgen_kit.learning.fused import FusedSequential
+from procgen_kit.learning.gvf import GVFOptions
 from procgen_kit.learning.hl_gauss import HistogramValueHead, HLGaussOptions
 from procgen_kit.learning.independence import independent_samples
 from procgen_kit.learning.memory import LstmMemory, Memory
@@ -93,6 +94,7 @@ __all__ = [
     "Fraction",
     "FrameStackSpace",
     "FusedSequential",
+    "GVFOptions",
     "GameOptions",
     "Gaussian",
     "HLGaussOptions",

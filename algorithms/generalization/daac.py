@@ -27,7 +27,10 @@ from procgen_kit.api import (
 
 class DAACConfig(ClippedPPOConfig):
     takes_lstm: ClassVar[bool] = False
-    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the value network learns by regression"}
+    unavailable: ClassVar[dict[str, str]] = {
+        "hl_gauss": "the value network learns by regression",
+        "gvf": "the policy has its own auxiliary task, the advantage",
+    }
 
     num_epochs: PositiveInt = 1
     value_epochs: PositiveInt = 9

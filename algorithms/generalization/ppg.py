@@ -28,7 +28,10 @@ from procgen_kit.api import (
 
 
 class PPGConfig(ClippedPPOConfig):
-    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the auxiliary phase regresses values"}
+    unavailable: ClassVar[dict[str, str]] = {
+        "hl_gauss": "the auxiliary phase regresses values",
+        "gvf": "auxiliary tasks belong to the auxiliary phase",
+    }
 
     num_epochs: PositiveInt = 1
     aux_interval: PositiveInt = 32

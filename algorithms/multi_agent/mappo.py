@@ -41,7 +41,10 @@ from procgen_kit.api import (
 class MAPPOConfig(TeamOptions, PPOConfig):
     """The options that MAPPO shares with self-play."""
 
-    unavailable: ClassVar[dict[str, str]] = {"hl_gauss": "the critics learn by regression"}
+    unavailable: ClassVar[dict[str, str]] = {
+        "hl_gauss": "the critics learn by regression",
+        "gvf": "it is for a single agent",
+    }
 
     @model_validator(mode="after")
     def _minibatch_fits(self) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from algorithms.generalization.components import ComponentOptions, make_components
 from algorithms.policy_gradient.components import ComponentAlgorithm, Outputs
@@ -13,6 +13,7 @@ from procgen_kit.api import (
     Added,
     Batch,
     Fixed,
+    GVFOptions,
     HistogramValueHead,
     HLGaussOptions,
     InputError,
@@ -63,6 +64,8 @@ class PPOOptions(LearningConfig):
     """Learn values in units of their running deviation. `vf_clip_param` is then in those units."""
     hl_gauss: Annotated[HLGaussOptions | None, Added(before=None), Fixed()] = None
     """Learn the value by classification over bins, with a cross-entropy for the squared error."""
+    gvf: Annotated[GVFOptions | None, Added(before=None), Fixed()] = None
+    """Learn general value functions of rewards and episode ends too, as auxiliary tasks."""
     temperature: PositiveFloat = 1
     """Under `evaluation_config`: below 1, rollout favours the likelier actions more."""
 
@@ -124,8 +127,9 @@ class PPO(ComponentAlgorithm[PPOConfig]):
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, device: torch.device) -> None:
         super().__init__(config, policy, device)
-        if config.hl_gauss and type(policy).forward is not ActorCritic.forward:
-            raise InputError(f"hl_gauss would bypass the forward of {type(policy).__name__}.")
+        for key in ("hl_gauss", "gvf"):
+            if getattr(config, key) and type(policy).forward is not ActorCritic.forward:
+                raise InputError(f"{key} would bypass the forward of {type(policy).__name__}.")
         self.optimizer = Optimizer(policy, config)
         self.kl_factor = 1.0
         space = self.task.observation_space
@@ -158,7 +162,10 @@ class PPO(ComponentAlgorithm[PPOConfig]):
         targets = values + advantages
         if config.normalize_values:
             self.policy.value_head.rescale(targets)
-        return self.policy.samples(batch, advantages=advantages, targets=targets)
+        columns = {"advantages": advantages, "targets": targets}
+        if self.policy.gvf_head:
+            columns["gvf_targets"] = self.policy.gvf_head.targets(batch)
+        return self.policy.samples(batch, **columns)
 
     def improve(self, batch: Batch, data: dict[str, Tree]) -> dict[str, float]:
         """Run `num_epochs` of minibatch SGD over `data`, `[sample, ...]`, and return metrics."""
@@ -187,17 +194,29 @@ class PPO(ComponentAlgorithm[PPOConfig]):
     @independent_samples
     def loss(self, policy: ActorCritic, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         """Return -L^{CLIP+VF+S} (equation 9) as a mean over the samples, and its metrics."""
-        if isinstance(head := policy.value_head, HistogramValueHead):
+        config = self.config
+        if config.hl_gauss or config.gvf:
             parameters, features = policy.parameters_and_critic_features(data["observations"])
-            logits = head.linear(features)
-            values = head.expectation(logits)
-            vf_loss = head.cross_entropy(logits, data["targets"]).mean()
+            values, vf_loss = self._values_and_error(policy.value_head, features, data)
         else:
             parameters, values = policy(data["observations"])
             vf_loss = self.value_error(values, data)
         total, metrics = self.policy_error(parameters, data)
-        total, metrics["vf_loss"] = total + self.config.vf_loss_coeff * vf_loss, vf_loss
+        total, metrics["vf_loss"] = total + config.vf_loss_coeff * vf_loss, vf_loss
+        if config.gvf and policy.gvf_head:
+            gvf_loss = policy.gvf_head.cross_entropy(features, data["actions"], data["gvf_targets"])
+            total, metrics["gvf_loss"] = total + config.gvf.loss_coeff * gvf_loss, gvf_loss
         return self.add_component_losses(total, metrics, policy, Outputs(parameters, values), data)
+
+    @independent_samples
+    def _values_and_error(
+        self, head: nn.Module, features: Tensor, data: Tree
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(head, HistogramValueHead):
+            logits = head.linear(features)
+            return head.expectation(logits), head.cross_entropy(logits, data["targets"]).mean()
+        values = head(features)
+        return values, self.value_error(values, data)
 
     @independent_samples
     def policy_error(self, parameters: Tensor, data: Tree) -> tuple[Tensor, dict[str, Tensor]]:

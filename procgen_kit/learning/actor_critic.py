@@ -9,8 +9,9 @@ from procgen_kit.environments.spaces import is_image, space_tree
 from procgen_kit.errors import InputError
 from procgen_kit.learning.batch import Batch, flatten_time
 from procgen_kit.learning.config import LearningConfig
-from procgen_kit.learning.distributions import ActionDistribution, distribution_for
+from procgen_kit.learning.distributions import ActionDistribution, Categorical, distribution_for
 from procgen_kit.learning.encoders import ChannelsLast
+from procgen_kit.learning.gvf import GVFHead
 from procgen_kit.learning.hl_gauss import HistogramValueHead
 from procgen_kit.learning.memory import LstmMemory
 from procgen_kit.learning.normalizers import ValueHead
@@ -71,6 +72,14 @@ class ActorCritic(Policy):
                 (self.value_head.linear, slice(-1, None)),
             ):
                 head.requires_grad_(False).weight.copy_(torch.eye(width)[rows])
+
+        self.gvf_head = None
+        if gvf := getattr(config, "gvf", None):
+            if has_heads:
+                raise InputError("gvf: this model has its own heads, so gives no features.")
+            if type(self.distribution) is not Categorical:
+                raise InputError(f"gvf needs Discrete actions, not {task.action_space}.")
+            self.gvf_head = GVFHead(width, outputs, gvf)
 
     def features(self, observations: Tree, critic: bool = False) -> Tensor:
         """What the action head reads, or with `critic` the value head."""

@@ -2,7 +2,7 @@
 
 inverse-0.25: &base
   env: stacked_procgen_env
-  run: AuxiliaryPPO
+  run: InverseDynamicsPPO
   stop: {timesteps_total: 1500000}
   keep_checkpoints_num: 1
   config: &config
@@ -33,32 +33,30 @@ inverse-0.25: &base
     vf_loss_coeff: 0.15
     entropy_coeff: [[0, 0.01], [1500000, 0]]
     kl_coeff: 0.0
-    inverse_dynamics_coeff: 0.25
 
-gvf-1:
+gvf-1: &gvf
   <<: *base
-  config: {<<: *config, inverse_dynamics_coeff: 0, gvf_coeff: 1}
+  run: PPO
+  config: {<<: *config, gvf: {loss_coeff: 1}}
 
 gvf-4:
-  <<: *base
+  <<: *gvf
   config:
     <<: *config
     env_config: {<<: *env, env_name: {grid_search: [chaser, starpilot]}}
-    inverse_dynamics_coeff: 0
-    gvf_coeff: 4
+    gvf: {loss_coeff: 4}
 
-neither: &others
-  <<: *base
-  config: &others_config
+neither:
+  <<: *gvf
+  config:
     <<: *config
     env_config: {<<: *env, env_name: {grid_search: [miner, plunder]}}
     revisit_limit: 50
-    inverse_dynamics_coeff: 0
 
 gvf-2_undiscounted:
-  <<: *others
+  <<: *gvf
   config:
-    <<: *others_config
+    <<: *config
     env_config: {<<: *env, env_name: {grid_search: [miner, plunder, chaser]}}
-    gvf_coeff: 2
-    gvf_gammas: [0.0, 0.6, 0.87, 1.0]
+    revisit_limit: 50
+    gvf: {loss_coeff: 2, gammas: [0, 0.6, 0.87, 1]}
