@@ -57,6 +57,6 @@ gvf-2_undiscounted:
   <<: *gvf
   config:
     <<: *config
-    env_config: {<<: *env, env_name: {grid_search: [miner, plunder, chaser]}}
+    env_config: {<<: *env, env_name: {grid_search: [miner, plunder]}}
     revisit_limit: 50
     gvf: {loss_coeff: 2, gammas: [0, 0.6, 0.87, 1]}

@@ -1,4 +1,4 @@
-# long.yaml with what won in optimisation.yaml, on a second seed.
+# long.yaml with what won in optimisation.yaml and auxiliary-tasks.yaml, on a second seed.
 
 base: &base
   env: stacked_procgen_env
@@ -36,6 +36,7 @@ base: &base
     normalize_rewards: true
     clip_param: 0.2
     hl_gauss: {}
+    gvf: {loss_coeff: 2}
     vf_clip_param: null
     vf_loss_coeff: 0.25
     entropy_coeff: [[0, 0.01], [4000000, 0.002]]
@@ -46,5 +47,5 @@ short:
   stop: {timesteps_total: 2000000}
   config:
     <<: *config
-    env_config: {<<: *env, env_name: {grid_search: [miner, plunder]}}
+    env_config: {<<: *env, env_name: {grid_search: [plunder, heist, miner]}}
     entropy_coeff: [[0, 0.01], [2000000, 0.002]]
