@@ -47,5 +47,5 @@ short:
   stop: {timesteps_total: 2000000}
   config:
     <<: *config
-    env_config: {<<: *env, env_name: {grid_search: [plunder, heist, miner]}}
+    env_config: {<<: *env, env_name: {grid_search: [plunder, miner]}}
     entropy_coeff: [[0, 0.01], [2000000, 0.002]]
