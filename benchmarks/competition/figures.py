@@ -1,8 +1,9 @@
-"""Print the pretrained agents' table, and write the README's plot and clip.
+"""Write the pretrained agents' table, plot and clip into the README and the manual.
 
 python -m benchmarks.competition.figures
 """
 
+import re
 import statistics
 from collections.abc import Mapping
 from contextlib import closing
@@ -20,6 +21,8 @@ from procgen_kit.checkpoints.pretrained import Card, cards
 from procgen_kit.games.facts import GAMES, normalized
 from procgen_kit.reports.published import openai_ppo
 
+PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+_TABLE = re.compile(r"^\| Game \| Graded return \|.*(\n\|.*)*", re.MULTILINE)
 _COLUMNS, _CLIP_STEPS, _FRAME_MS = 8, 120, 67
 
 
@@ -104,7 +107,8 @@ def clip(agents: Mapping[str, Card], file: Path) -> None:
 
 def main() -> None:
     agents = cards()
-    print(table(agents))
+    for page in PAGES:
+        page.write_text(_TABLE.sub(table(agents), page.read_text()))
     plot(agents, ROOT / "docs/images/competition.png")
     clip(agents, ROOT / "docs/images/agents.gif")
 
