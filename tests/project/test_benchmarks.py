@@ -3,8 +3,9 @@
 import numpy as np
 import pandas
 import pytest
-from helpers import Loop, make_trial
+from helpers import SMALL_PPO, Loop, experiment, make_trial
 
+import procgen_kit as pk
 from benchmarks import ppo_speed
 from benchmarks.search import __main__ as search
 from benchmarks.workloads import WORKLOADS
@@ -45,3 +46,12 @@ def test_each_sweep_of_the_search_still_names_its_recorded_runs(sweep):
     rows = pandas.read_csv(search.WORKSPACE / "results.csv").query("sweep == @sweep.stem")
     assert set(zip(rows.setting, rows.game, rows.seed, strict=True)) <= trials
     assert {game for _, game, _ in trials} <= set(search.TUNING_GAMES)
+
+
+def test_the_searchs_inverse_dynamics_task_learns_the_last_action():
+    use_workspace(search.WORKSPACE)
+    config = SMALL_PPO | {"num_epochs": 4, "lr": 0.01, "model": {"vf_share_layers": True}}
+    values = experiment("CliffWalking-v1", "InverseDynamicsPPO", **config)
+    with pk.Trainer(values, seed=0) as trainer:
+        results = [trainer.step()["learners"]["default_policy"] for _ in range(4)]
+    assert results[-1]["inverse_dynamics_loss"] < 0.9 * results[0]["inverse_dynamics_loss"]

@@ -68,14 +68,17 @@ def test_each_action_learns_how_soon_each_event_comes(shared):
     assert_same_weights(algorithm.policy, net)
 
 
-def test_the_head_takes_sequences_as_it_takes_single_steps():
-    _, net = build("PPO", **GVF)
-    features = torch.randn(2, 5, net.gvf_head.linear.in_features)
-    columns = features, torch.randint(3, (2, 5)), torch.rand(2, 5, 9)
-    flat = (column.flatten(0, 1) for column in columns)
-    torch.testing.assert_close(
-        net.gvf_head.cross_entropy(*columns), net.gvf_head.cross_entropy(*flat)
+def test_a_recurrent_policy_predicts_each_steps_events_from_its_memory():
+    model = MODEL | {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": STEPS}
+    one_step = {"model": model, "num_epochs": 1, "minibatch_size": STEPS * ENVS}
+    algorithm, net = build("PPO", **GVF | one_step)
+    batch = make_batch(algorithm)
+    batch.extras["state"] = batch.extras["next_state"] = torch.randn(STEPS, ENVS, 2, 2, 3)
+    features = net.features(net.sequences(batch, STEPS)["observations"], critic=True)
+    expected = net.gvf_head.cross_entropy(
+        features.transpose(0, 1).flatten(0, 1), batch.actions.flatten(), discounted_events(batch)
     )
+    assert update(algorithm, batch)["gvf_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from procgen_kit.api import (
     ActorCritic,
+    InputError,
     LearningConfig,
     ResidualBlock,
     Task,
@@ -76,6 +77,14 @@ def test_a_model_with_its_own_heads_gives_the_parameters_and_then_the_value(acte
     assert_close(net(seen), (model(seen)[:, :-1], model(seen)[:, -1]))
     assert [p for p in net.parameters() if p.requires_grad] == list(model.parameters())
     assert net.value_encoder is None
+
+
+@pytest.mark.parametrize("key", ["hl_gauss", "gvf"])
+def test_a_model_with_its_own_heads_takes_no_other(key):
+    model, config = nn.Linear(2, 4), make_trial(vf_clip_param=None, **{key: {}}).config
+    model.has_heads = True
+    with pytest.raises(InputError, match=f"{key}: this model has its own heads"):
+        ActorCritic(config, Task(VECTORS, CHOICES, lambda *_: model))
 
 
 @pytest.mark.parametrize("temperature", [1, 2])

@@ -6,20 +6,14 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from algorithms.policy_gradient.ppo import PPO, PPOConfig
-from procgen_kit.api import (
-    ActorCritic,
-    Batch,
-    HistogramValueHead,
-    Task,
-    Tree,
-    independent_samples,
-    register_algorithm,
-)
+from procgen_kit.api import ActorCritic, Batch, Task, Tree, independent_samples, register_algorithm
 
 _UNKNOWN = -1
 
 
 class InverseDynamicsConfig(PPOConfig):
+    unavailable: ClassVar[dict[str, str]] = {"gvf": "the two auxiliary tasks are tried apart"}
+
     inverse_dynamics_coeff: PositiveFloat = 0.25
     """The weight of the last action's cross-entropy."""
 
@@ -34,7 +28,7 @@ class InverseDynamicsPolicy(ActorCritic):
 
 @register_algorithm("InverseDynamicsPPO")
 class InverseDynamicsPPO(PPO):
-    """PPO with `hl_gauss`, whose encoder also learns inverse dynamics (Pathak et al., 2017)."""
+    """PPO whose encoder also learns inverse dynamics (Pathak et al., 2017)."""
 
     config_class: ClassVar[type[InverseDynamicsConfig]] = InverseDynamicsConfig
     config: InverseDynamicsConfig
@@ -50,12 +44,11 @@ class InverseDynamicsPPO(PPO):
 
     @independent_samples
     def loss(self, policy: ActorCritic, data: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
-        config, head = self.config, policy.value_head
+        config = self.config
         assert isinstance(policy, InverseDynamicsPolicy)
-        assert isinstance(head, HistogramValueHead)
         parameters, features = policy.parameters_and_critic_features(data["observations"])
         total, metrics = self.policy_error(parameters, data)
-        metrics["vf_loss"] = head.cross_entropy(head.linear(features), data["targets"]).mean()
+        _, metrics["vf_loss"] = self._values_and_error(policy.value_head, features, data)
         metrics["inverse_dynamics_loss"] = nn.functional.cross_entropy(
             policy.inverse_head(features),
             data["last_actions"],
