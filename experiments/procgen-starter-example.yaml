@@ -4,7 +4,7 @@
 #   ./run.sh --train --set config.lr=1e-4       changes one key for this run
 #   procgen-kit check -f FILE                   validates a file and shows every key
 #
-# docs/experiments.md has the whole list. For a serious score, start from impala-baseline.yaml.
+# docs/experiments.md has the whole list. For a serious score, start from competition.yaml.
 
 procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<trial>/.
   env: procgen_env_wrapper    # See `procgen-kit list envs`. CartPole-v1 and the like work too.
@@ -45,22 +45,26 @@ procgen-starter-example:      # The name. Results go to ~/ray_results/<name>/<tr
     num_env_runners: 0            # Extra processes that sample. 0 is fastest on a few cores.
     num_envs_per_env_runner: 64
     train_batch_size: 4096
+    revisit_limit: 50             # Truncates a training episode that keeps repeating its frames.
     # device: cpu                 # By default a usable NVIDIA GPU is taken.
 
     # Learning. Each batch is gone over num_epochs times, one minibatch to a gradient step.
-    num_epochs: 2
-    minibatch_size: 512
-    lr: 5e-4                      # Or a schedule over game steps: [[0, 5e-4], [2e5, 1e-4]].
+    num_epochs: 1
+    minibatch_size: 256
+    muon: true                    # False trains every weight by Adam, for which lr 5e-4 suits.
+    lr: 3e-3                      # Or a schedule over game steps: [[0, 3e-3], [2e5, 1e-3]].
+    lr_final_factor: 0            # Anneals lr to this share of itself as the run nears its stop.
+    weight_decay: 0.05
     grad_clip: 0.5
     gamma: 0.99                   # The discount.
-    lambda: 0.95                  # GAE: lower trusts the critic more.
+    lambda: 0.85                  # GAE: lower trusts the critic more.
     normalize_rewards: true       # For learning only. Results always show the game's own reward.
     normalize_values: false
 
     # PPO's loss.
     clip_param: 0.2               # How far a batch may move an action's probability ratio.
     dual_clip_param: null         # Such as 3: bounds the loss where the advantage is negative.
-    vf_clip_param: 0.2            # How far a batch may move a value.
+    vf_clip_param: null           # Such as 0.2: how far a batch may move a value.
     vf_loss_coeff: 0.25
     entropy_coeff: 0.01           # Keeps the policy exploring. Takes a schedule too.
     kl_coeff: 0                   # Above 0, adds a KL penalty that adapts towards kl_target.

@@ -46,7 +46,7 @@ def test_the_pages_run_from_start_to_finish(cli, workspace, monkeypatch, capsys)
     assert len(list(workspace.glob("out/first/*/*/result.json"))) == 1
     assert len(list(workspace.glob("out/videos/*.mp4"))) == 2
     assert len(pk.final_scores(pk.load_results("out/sweep"))) == 4
-    assert "lr=0.0001" in (workspace / "out/report.html").read_text()
+    assert "lr=0.0003" in (workspace / "out/report.html").read_text()
     layers = list(pk.load_agent("out/first-net").policy.modules())
     assert any(isinstance(layer, torch.nn.GELU) for layer in layers)
     assert any(getattr(layer, "out_channels", 0) == 24 for layer in layers)

@@ -1,4 +1,4 @@
-# The CPU hour's recipe with and without fused kernels, to show that they learn alike.
+# Release 1's CPU hour with and without fused kernels, to show that they learn alike.
 
 fused: &base
   env: stacked_procgen_env
