@@ -32,6 +32,7 @@ nav:
       - it-does-not-learn.md
       - recovery.md
       - watching.md
+      - pretrained.md
       - tracking.md
       - results.md
       - extending.md

@@ -67,7 +67,7 @@ def plot(agents: Mapping[str, Card], file: Path) -> None:
     """Draw each agent's learning curve beside that of OpenAI's PPO."""
     columns = min(4, len(agents))
     rows = -(-len(agents) // columns)
-    figure = Figure((2.6 * max(2, columns), 1.9 * rows + 0.6), layout="constrained")
+    figure = Figure((2.6 * max(3, columns), 1.9 * rows + 0.6), layout="constrained")
     for at, (game, card) in enumerate(agents.items(), 1):
         axes = figure.add_subplot(rows, columns, at, title=game)
         theirs = {steps: value for steps, value in _openai(game).items() if steps <= 8e6}
@@ -108,7 +108,10 @@ def clip(agents: Mapping[str, Card], file: Path) -> None:
 def main() -> None:
     agents = cards()
     for page in PAGES:
-        page.write_text(_TABLE.sub(table(agents), page.read_text()))
+        text, count = _TABLE.subn(table(agents), page.read_text())
+        if count != 1:
+            raise SystemExit(f"{page} should have one table of graded returns, and has {count}.")
+        page.write_text(text)
     plot(agents, ROOT / "docs/images/competition.png")
     clip(agents, ROOT / "docs/images/agents.gif")
 

@@ -1,6 +1,7 @@
 """The graded agents that ship with the kit, which `pretrained:GAME` names."""
 
 from pathlib import Path
+from statistics import fmean
 
 from pydantic import BaseModel
 
@@ -35,8 +36,9 @@ class Card(BaseModel):
 
     @property
     def training_return(self) -> float:
-        """The last point of the learning curve."""
-        return self.learning_curve[max(self.learning_curve)]
+        """The mean of the learning curve over the last tenth of the run."""
+        start = 0.9 * max(self.learning_curve)
+        return fmean(value for steps, value in self.learning_curve.items() if steps > start)
 
 
 def cards() -> dict[str, Card]:

@@ -9,7 +9,7 @@ from procgen_kit.cli import flags
 
 
 def rollout(
-    path: flags.CheckpointPath = None,
+    path: flags.OptionalCheckpointPath = None,
     file: flags.NewestOf = None,
     local_dir: flags.LocalDir = None,
     best: flags.Best = False,
@@ -42,7 +42,7 @@ def rollout(
 
 
 def collect(
-    path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
+    path: flags.CheckpointPath,
     episodes: Annotated[int, typer.Option(min=1, help="How many to record.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the data set.")],
     best: flags.Best = False,
@@ -61,7 +61,7 @@ def collect(
 
 
 def export(
-    path: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
+    path: flags.CheckpointPath,
     out: Annotated[Path, typer.Option(help="A file that ends in .onnx, or a SavedModel's folder.")],
     best: flags.Best = False,
 ) -> None:

@@ -49,9 +49,11 @@ Name = Annotated[str | None, _text("NAME", "The experiment's name.  [default: th
 Retired = Annotated[str | None, typer.Option(hidden=True)]
 RetiredSwitch = Annotated[bool, typer.Option(hidden=True)]
 
-CheckpointPath = Annotated[
-    str | None, typer.Argument(help="A checkpoint, or a folder above some for the newest.")
-]
+_CHECKPOINT = typer.Argument(
+    help="A checkpoint, a folder above some for the newest, or `pretrained:GAME`."
+)
+CheckpointPath = Annotated[str, _CHECKPOINT]
+OptionalCheckpointPath = Annotated[str | None, _CHECKPOINT]
 NewestOf = Annotated[
     Path | None, _text("FILE", "Instead of PATH: this experiment's newest.", "-f", "--config-file")
 ]

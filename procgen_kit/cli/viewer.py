@@ -32,7 +32,7 @@ NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the pa
 
 
 def watch(
-    agent: Annotated[str, typer.Argument(help="A checkpoint, or a folder above some.")],
+    agent: flags.CheckpointPath,
     other: Annotated[str | None, typer.Argument(help="A second agent, to show beside it.")] = None,
     best: flags.Best = False,
     level: Level = None,

@@ -225,7 +225,7 @@ def load_agent(
     """Load the policy of a checkpoint.
 
     Args:
-        path: A checkpoint, or a folder above some for the newest.
+        path: A checkpoint, a folder above some for the newest, or `pretrained:GAME`.
         device: Where the policy runs.
         best: Take that run's best checkpoint instead.
         overrides: Dotted keys of the experiment, such as the objects that it was trained with:

@@ -67,6 +67,12 @@ def test_a_learning_curve_weighs_each_episode_alike(tmp_path, monkeypatch):
     assert shipping.learning_curve(tmp_path) == {20: 5, 60: 7}
 
 
+def test_the_training_return_is_that_of_the_last_tenth(agents):
+    curve = {85: 100, 90: 100, 95: 2, 100: 4}
+    card = pretrained.cards()["bossfight"].model_copy(update={"learning_curve": curve})
+    assert card.training_return == 3
+
+
 def test_the_commands_take_it_and_leave_its_folder_alone(agents, cli, tmp_path):
     files = sorted(agents.rglob("*"))
     cli("rollout", "pretrained:bossfight", "--episodes", 2, "--json", tmp_path / "scores.json")

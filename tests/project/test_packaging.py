@@ -9,6 +9,7 @@ from helpers import ROOT, run, write
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from procgen_kit.checkpoints import pretrained
 from procgen_kit.plugins.workspace import CONTENTS
 
 
@@ -23,6 +24,12 @@ def test_the_wheel_has_one_package_that_carries_the_workspace(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"procgen_kit"}
     assert {name.split("/")[2] for name in names if "/default_workspace/" in name} == set(CONTENTS)
+
+
+def test_the_wheel_carries_the_pretrained_agents(wheel):
+    files = {str(file.relative_to(ROOT)) for file in pretrained.FOLDER.glob("*/*")}
+    assert files
+    assert files <= set(zipfile.ZipFile(wheel).namelist())
 
 
 @pytest.mark.ray
