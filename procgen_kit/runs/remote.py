@@ -13,6 +13,7 @@ from procgen_kit.errors import InputError
 
 STORAGE_ERRORS = (OSError, ArrowException)
 _OBJECT_STORES = ("s3", "gcs", "abfs")
+_READS = 3
 
 
 def is_uri(location: str) -> bool:
@@ -59,11 +60,13 @@ class RemoteFolder:
 
     def read(self, name: str) -> bytes:
         """Return a file's contents, which are empty if it is missing."""
-        try:
-            with self._files.open_input_stream(self._path(name), compression=None) as stream:
-                return bytes(stream.read())
-        except FileNotFoundError:
-            return b""
+        # PyArrow asks an object store for the size first, so a file that another machine replaces
+        # just then, as it does a claim, comes back cut short.
+        for _ in range(_READS):
+            data = self._read_once(name)
+            if len(data) == (self._files.get_file_info(self._path(name)).size or 0):
+                break
+        return data
 
     def fetch(self, name: str, file: Path) -> None:
         """Copy a file here. It appears whole or not at all."""
@@ -93,6 +96,13 @@ class RemoteFolder:
 
     def delete_folder(self, name: str) -> None:
         self._files.delete_dir(self._path(name))
+
+    def _read_once(self, name: str) -> bytes:
+        try:
+            with self._files.open_input_stream(self._path(name), compression=None) as stream:
+                return bytes(stream.read())
+        except FileNotFoundError:
+            return b""
 
     def _write(self, name: str, source: BinaryIO) -> None:
         """Replace a file atomically: an object store does so itself, and others can rename."""

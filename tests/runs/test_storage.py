@@ -5,7 +5,9 @@ import random
 import secrets
 import shutil
 import sys
+import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -124,6 +126,23 @@ def test_a_second_machine_is_refused_while_the_first_trains(tmp_path, uri, monke
             plan(tmp_path / "b", uri)
         first.train()
     assert plan(tmp_path / "b", uri).run.is_finished
+
+
+def test_a_read_that_is_cut_short_does_not_free_a_running_run(tmp_path, file, monkeypatch):
+    monkeypatch.setattr(claims, "HEARTBEAT_S", 0.1)
+    monkeypatch.setattr(claims, "POLL_S", 0.02)
+    read, reads = RemoteFolder._read_once, Counter()
+
+    def cut_at_first(remote, name):
+        reads[key := (threading.get_ident(), name)] += 1
+        data = read(remote, name)
+        return data[: len(data) // 2] if reads[key] == 1 else data
+
+    with Command(tmp_path / "a", file) as first:
+        first.train(1)
+        monkeypatch.setattr(RemoteFolder, "_read_once", cut_at_first)
+        with pytest.raises(InputError, match="still going"):
+            plan(tmp_path / "b", file)
 
 
 def test_a_silent_machine_loses_its_claim_and_uploads_nothing_more(tmp_path, file, monkeypatch):
