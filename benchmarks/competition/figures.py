@@ -20,6 +20,7 @@ from benchmarks.processes import ROOT
 from procgen_kit.checkpoints.pretrained import Card, cards
 from procgen_kit.games.facts import GAMES, normalized
 from procgen_kit.reports.published import openai_ppo
+from procgen_kit.submission.checks import STEPS
 
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
 _TABLE = re.compile(r"^\| Game \| Graded return \|.*(\n\|.*)*", re.MULTILINE)
@@ -38,11 +39,13 @@ def table(agents: Mapping[str, Card]) -> str:
         "|---|---|---|---|---|---|",
     ]
     returns = {
-        game: (card.training_return, _openai(game)[8_000_000], _openai(game)[25_000_000])
+        game: (card.training_return, _openai(game)[STEPS], _openai(game)[25_000_000])
         for game, card in agents.items()
     }
     for game, card in agents.items():
         name = f"{game} (tuned on)" if game in TUNING_GAMES else game
+        if card.timesteps_total < STEPS:
+            name += f" ({card.timesteps_total / 1e6:.1f}M steps)"
         graded = f"{card.mean_return:.2f} ± {card.standard_error:.2f}"
         others = " | ".join(f"{value:.1f}" for value in returns[game])
         lines.append(f"| {name} | {graded} | {card.normalized_return:.2f} | {others} |")
@@ -70,7 +73,7 @@ def plot(agents: Mapping[str, Card], file: Path) -> None:
     figure = Figure((2.6 * max(3, columns), 1.9 * rows + 0.6), layout="constrained")
     for at, (game, card) in enumerate(agents.items(), 1):
         axes = figure.add_subplot(rows, columns, at, title=game)
-        theirs = {steps: value for steps, value in _openai(game).items() if steps <= 8e6}
+        theirs = {steps: value for steps, value in _openai(game).items() if steps <= STEPS}
         lines = [
             axes.plot(np.array(list(curve)) / 1e6, list(curve.values()), style, ms=3)[0]
             for curve, style in ((card.learning_curve, "C0-"), (theirs, "C7o-"))

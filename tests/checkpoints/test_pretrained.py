@@ -144,3 +144,11 @@ def test_the_figures_average_only_groups_that_are_whole(agents, tmp_path):
     figures.plot(pretrained.cards(), tmp_path / "plot.png")
     figures.clip(pretrained.cards(), tmp_path / "clip.gif")
     assert figures.Image.open(tmp_path / "clip.gif").n_frames > 50
+
+
+def test_the_table_gives_the_steps_of_a_run_that_the_time_limit_stopped(agents):
+    card = pretrained.cards()["bossfight"]
+    steps = {"maze": 5_734_400, "ninja": 8_000_000}
+    cards = {game: card.model_copy(update={"timesteps_total": n}) for game, n in steps.items()}
+    names = [row.split("|")[1].strip() for row in figures.table(cards).splitlines()[2:]]
+    assert names == ["maze (5.7M steps)", "ninja"]
