@@ -1,4 +1,4 @@
-# The competition's 8M steps, with the same settings for every game, in under 2 hours on 2 cores.
+# The competition's 8M steps, with the same settings for every game, sized for 2 hours on 2 cores.
 # It trains on a GPU if there is a usable one. docs/benchmarks.md has its scores, and the search
 # that chose it. The pretrained agents came from this file, so copy it to try other settings.
 
