@@ -21,7 +21,9 @@ def test_each_plays_about_as_well_as_its_card_says(game):
     torch.manual_seed(0)
     played = pk.evaluate(pk.load_agent(f"pretrained:{game}"), episodes=EPISODES, seed=0)
     error = card.standard_error * (card.episodes / EPISODES) ** 0.5
-    assert played.mean_return == pytest.approx(card.mean_return, abs=4 * error)
+    one_lost_episode = card.mean_return / EPISODES  # A perfect grade has no standard error.
+    tolerance = max(4 * error, one_lost_episode)
+    assert played.mean_return == pytest.approx(card.mean_return, abs=tolerance)
 
 
 @pytest.mark.parametrize("game", CARDS)
